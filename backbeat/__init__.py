@@ -1,0 +1,32 @@
+"""Backbeat: a task worker with its scheduler built in.
+
+Importing this package loads nothing else, so that gevent and eventlet can patch the
+standard library before kombu sees it.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from backbeat.app.app import App
+    from backbeat.app.current import current_app, current_task
+    from backbeat.app.registry import shared_task
+    from backbeat.app.task import Task
+
+__version__ = "0.1.0"
+__all__ = ["App", "Task", "current_app", "current_task", "shared_task"]
+
+_HOMES = {
+    "App": "backbeat.app.app",
+    "Task": "backbeat.app.task",
+    "current_app": "backbeat.app.current",
+    "current_task": "backbeat.app.current",
+    "shared_task": "backbeat.app.registry",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'backbeat' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,46 @@
+"""Finding things by name: users' classes, and optional libraries."""
+
+from collections.abc import Iterable
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from backbeat.exceptions import ImproperlyConfigured
+
+
+def resolve(name: Any, what: str) -> Any:
+    """The object that "module:attribute" or "module.attribute" names; anything but text is itself.
+
+    `what` says in an error what the name was meant to be, such as "the pool".
+    """
+    if not isinstance(name, str):
+        return name
+    module_name, _, path = name.partition(":") if ":" in name else name.rpartition(".")
+    if not module_name or not path:
+        raise ImproperlyConfigured(f"Cannot load {what} {name!r}: write it as 'package.module:Name'.")
+    try:
+        found: Any = import_module(module_name)
+        for attribute in path.split("."):
+            found = getattr(found, attribute)
+    except (ImportError, AttributeError) as error:
+        raise ImproperlyConfigured(f"Cannot load {what} {name!r}: {error}.") from error
+    return found
+
+
+def require_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional library, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ImproperlyConfigured(
+            f"{purpose} needs the {module!r} package, which cannot be imported ({error}). "
+            f'Install it with: pip install "backbeat[{extra}]"'
+        ) from error
+
+
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence to append to an error, naming the nearest choice; empty when none is near."""
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(word, list(choices), n=1, cutoff=cutoff)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
