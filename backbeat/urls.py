@@ -1,0 +1,46 @@
+"""Reading servers' URLs, and showing them without their secrets."""
+
+import re
+from urllib.parse import urlsplit
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://")
+# Greedy up to the last "@", because people paste passwords that hold "@", "/" or "#" unescaped.
+_PASSWORD = re.compile(r"(://[^:/]*:).*@", re.DOTALL)
+_SECRET_PARAMETER = re.compile(r"(?i)([?& ][a-z_]*(?:password|secret|token)[a-z_]*=)[^& ]*")
+_NEXT_URL = re.compile(r"\s*;\s*(?=[A-Za-z][A-Za-z0-9+]*://)")
+
+
+def alternatives(url: str) -> list[str]:
+    """The members of a fail-over list, "amqp://a;amqp://b"."""
+    return _NEXT_URL.split(url)
+
+
+def mask(url: str) -> str:
+    """`url` with every password replaced by stars. Safe on text that is not a valid URL."""
+    if "://" not in url and "@" in url:
+        return "**@" + url.rpartition("@")[2]
+    hidden = ";".join(_PASSWORD.sub(r"\1**@", each) for each in alternatives(url))
+    return _SECRET_PARAMETER.sub(r"\1**", hidden)
+
+
+def scheme(url: str) -> str:
+    found = _SCHEME.match(url)
+    return found[1].lower() if found else ""
+
+
+def check(url: str) -> str:
+    """Return `url` tidied, or raise a ValueError that does not quote its password."""
+    members = alternatives(url.strip())
+    for member in members:
+        if not scheme(member):
+            raise ValueError(
+                f"{mask(member)!r} is not a URL: it should begin like redis://, amqp:// or sqlite:///"
+            )
+        try:
+            if "sqlite" not in scheme(member) and "," not in member:  # A comma lists several hosts.
+                urlsplit(member).port  # noqa: B018
+        except ValueError:
+            raise ValueError(
+                f"{mask(member)!r} has a bad host or port; in a password, write / # ? as %2F %23 %3F"
+            ) from None
+    return ";".join(scheme(member) + member[member.index("://") :] for member in members)
