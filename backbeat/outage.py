@@ -32,14 +32,10 @@ class Outage:
         self.reason = (str(error) or type(error).__name__).rstrip(".")
         if not self.failures:
             self._began = self._told = now
-            self._logger.error(
-                "%s is unavailable: %s. Trying again until it is back.", self._what, self.reason
-            )
+            self._logger.error("%s is unavailable: %s. Trying again until it is back.", self._what, self.reason)
         elif now - self._told >= REMINDER_INTERVAL:
             self._told = now
-            self._logger.error(
-                "%s is still unavailable after %.0fs: %s.", self._what, now - self._began, self.reason
-            )
+            self._logger.error("%s is still unavailable after %.0fs: %s.", self._what, now - self._began, self.reason)
         pause = min(FIRST_PAUSE * 2.0 ** min(self.failures, 10), LONGEST_PAUSE)
         self.failures += 1
         self._retry_at = now + pause

@@ -34,9 +34,7 @@ class Signal:
     def connect(
         self, receiver: None = None, sender: Any = None, weak: bool = True, dispatch_uid: Hashable = None
     ) -> Callable[[Receiver], Receiver]: ...
-    def connect(
-        self, receiver: Any = None, sender: Any = None, weak: bool = True, dispatch_uid: Any = None
-    ) -> Any:
+    def connect(self, receiver: Any = None, sender: Any = None, weak: bool = True, dispatch_uid: Any = None) -> Any:
         """Add a receiver, for one sender or for all. Also a decorator.
 
         With `weak`, a bound method does not keep its object alive.

@@ -39,9 +39,7 @@ class Blueprint(Generic[Parent]):
         stop_timeout: float | None = None,
     ) -> None:
         self.name = name or self.name or type(self).__name__
-        self.graph: Graph = arrange(
-            self.name, [*self.default_steps, *(steps or ())], outer.graph if outer else ()
-        )
+        self.graph: Graph = arrange(self.name, [*self.default_steps, *(steps or ())], outer.graph if outer else ())
         self.on_start, self.on_close, self.on_stopped = on_start, on_close, on_stopped
         self.stop_timeout = stop_timeout
         self.state: int | None = None
@@ -82,9 +80,7 @@ class Blueprint(Generic[Parent]):
             self.started.append(step)
             if step not in self._awaiting_shutdown:
                 self._awaiting_shutdown.append(step)
-            logger.debug(
-                "%s: started %s in %.1f ms", self.name, step.label, 1000 * (time.monotonic() - began)
-            )
+            logger.debug("%s: started %s in %.1f ms", self.name, step.label, 1000 * (time.monotonic() - began))
 
     def close(self, parent: Parent) -> None:
         """Tell the steps, in start order, to take no new work."""

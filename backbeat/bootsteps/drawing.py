@@ -32,9 +32,7 @@ def as_text(applied: Iterable[Applied]) -> str:
         width = max(len(step.label) for step in blueprint.order)
         for row in as_data([(blueprint, parent)]):
             needs = f" (requires {', '.join(row['requires'])})" if row["requires"] else ""
-            lines.append(
-                f"  {row['step']:{width}}  {'in ' if row['included'] else 'out'}  {row['reason']}{needs}"
-            )
+            lines.append(f"  {row['step']:{width}}  {'in ' if row['included'] else 'out'}  {row['reason']}{needs}")
     return "\n".join(lines)
 
 
@@ -49,9 +47,7 @@ def as_dot(applied: Iterable[Applied]) -> str:
         for step in blueprint.order:
             style = "solid" if step in blueprint.included else "dashed"
             lines.append(f"    {_quoted(step.label)} [style={style}];")
-            lines += [
-                f"    {_quoted(step.label)} -> {_quoted(each.label)};" for each in blueprint.graph[type(step)]
-            ]
+            lines += [f"    {_quoted(step.label)} -> {_quoted(each.label)};" for each in blueprint.graph[type(step)]]
         lines.append("  }")
     return "\n".join([*lines, "}"])
 

@@ -16,9 +16,7 @@ Graph = dict[StepClass, list[StepClass]]
 def load(reference: StepReference, wanted_by: str) -> StepClass:
     step = resolve(reference, f"the step that {wanted_by} names,")
     if not (isinstance(step, type) and issubclass(step, Step)):
-        raise ImproperlyConfigured(
-            f"{wanted_by} names {reference!r}, which is not a subclass of bootsteps.Step."
-        )
+        raise ImproperlyConfigured(f"{wanted_by} names {reference!r}, which is not a subclass of bootsteps.Step.")
     return step
 
 
@@ -28,16 +26,12 @@ def arrange(blueprint: str, references: Iterable[StepReference], outer: Collecti
     stand_ins = _stand_ins(given)
     started = {*outer, *_stand_ins(outer)}
     needs: dict[StepClass, set[StepClass]] = {}
-    waiting: list[tuple[StepClass, StepClass | None]] = [
-        (each, None) for each in given if each not in stand_ins
-    ]
+    waiting: list[tuple[StepClass, StepClass | None]] = [(each, None) for each in given if each not in stand_ins]
     while waiting:
         step, wanted_by = waiting.pop()
         if step not in needs:
             _check_home(step, wanted_by, blueprint)
-            needs[step] = (
-                {stand_ins.get(each, each) for each in _named(step, step.requires)} - started - {step}
-            )
+            needs[step] = {stand_ins.get(each, each) for each in _named(step, step.requires)} - started - {step}
             if step in _named(step, step.requires):
                 needs[step].add(step)
             waiting += [(each, step) for each in needs[step]]
@@ -84,9 +78,7 @@ def _sort(needs: dict[StepClass, set[StepClass]]) -> list[StepClass]:
         sorter.prepare()
     except CycleError as error:
         cycle = " -> ".join(step.label for step in reversed(error.args[1]))
-        raise ImproperlyConfigured(
-            f"These steps require each other in a cycle: {cycle}. Remove one link."
-        ) from None
+        raise ImproperlyConfigured(f"These steps require each other in a cycle: {cycle}. Remove one link.") from None
     order: list[StepClass] = []
     free: list[StepClass] = []
     while sorter.is_active():

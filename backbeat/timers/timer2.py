@@ -17,9 +17,7 @@ class Timer(BaseTimer):
     coming sleep, and `on_error` what a callback raised.
     """
 
-    def __init__(
-        self, *args: Any, precision: float | None = None, name: str = "backbeat-timer", **kwargs: Any
-    ) -> None:
+    def __init__(self, *args: Any, precision: float | None = None, name: str = "backbeat-timer", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if precision is not None:
             self.max_interval = precision

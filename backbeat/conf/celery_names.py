@@ -1,0 +1,65 @@
+"""Celery's settings that Backbeat does not declare: older spellings, and those with no effect here."""
+
+_RENAMED = {
+    "celery_acks_late": "task_acks_late",
+    "celery_always_eager": "task_always_eager",
+    "celery_annotations": "task_annotations",
+    "celery_create_missing_queues": "task_create_missing_queues",
+    "celery_default_exchange": "task_default_exchange",
+    "celery_default_exchange_type": "task_default_exchange_type",
+    "celery_default_queue": "task_default_queue",
+    "celery_default_rate_limit": "task_default_rate_limit",
+    "celery_default_routing_key": "task_default_routing_key",
+    "celery_disable_rate_limits": "worker_disable_rate_limits",
+    "celery_eager_propagates_exceptions": "task_eager_propagates",
+    "celery_ignore_result": "task_ignore_result",
+    "celery_queues": "task_queues",
+    "celery_routes": "task_routes",
+    "celery_send_events": "worker_send_task_events",
+    "celery_task_result_expires": "result_expires",
+    "celery_track_started": "task_track_started",
+    "celeryd_task_soft_time_limit": "task_soft_time_limit",
+    "celeryd_task_time_limit": "task_time_limit",
+}
+_OLD_PREFIXES = {"celerybeat_": "beat_", "celeryd_": "worker_", "celery_": ""}
+
+_WITHOUT_EFFECT = """
+beat_enable_remote_control beat_remote_control_max_tick_age
+broker_channel_error_retry broker_heartbeat_checkrate broker_host broker_native_delayed_delivery_queue_type
+broker_password broker_pool_acquire_timeout broker_port broker_read_url broker_user broker_vhost broker_write_url
+control_exchange control_queue_durable control_queue_exclusive control_queue_expires control_queue_ttl
+event_queue_durable event_queue_exclusive event_queue_expires event_queue_prefix event_queue_ttl
+redis_db redis_host redis_max_connections redis_password redis_port redis_retry_on_timeout
+redis_socket_connect_timeout redis_socket_keepalive redis_socket_timeout redis_username
+result_backend_always_retry result_backend_base_sleep_between_retries_ms result_backend_max_retries
+result_backend_max_sleep_between_retries_ms result_backend_thread_safe result_cache_max result_chord_expires
+result_chord_join_timeout result_chord_retry_interval result_compression result_exchange result_exchange_type
+result_failure_expires result_persistent
+task_acks_on_failure task_acks_on_failure_or_timeout task_acks_on_timeout task_allow_error_cb_on_chord_header
+task_create_missing_queue_exchange_type task_default_delivery_mode task_protocol task_remote_tracebacks
+task_repr_maxlevels task_retry_on_worker_lost
+worker_agent worker_autoscaler worker_cancel_long_running_tasks_on_connection_loss worker_consumer
+worker_deduplicate_successful_tasks worker_detect_quorum_queues worker_direct worker_enable_prefetch_count_reduction
+worker_enable_remote_control worker_enable_soft_shutdown_on_idle worker_eta_task_limit worker_log_datefmt
+worker_lost_wait worker_pool_putlocks worker_pool_restarts worker_proc_alive_timeout worker_soft_shutdown_timeout
+worker_state_db worker_task_log_datefmt
+"""
+_SECTIONS_WITHOUT_EFFECT = (
+    "arangodb_ azureblockblob_ cache_ cassandra_ cosmosdbsql_ couchbase_ database_ elasticsearch_ gcs_ "
+    "mongodb_ redbeat_ s3_ security_"
+)
+
+
+def modern(name: str) -> str:
+    """Today's name for a setting, from any of the spellings that Celery has had."""
+    name = name.lower()
+    if name in _RENAMED:
+        return _RENAMED[name]
+    for old, new in _OLD_PREFIXES.items():
+        if name.startswith(old):
+            return new + name.removeprefix(old)
+    return name
+
+
+def has_no_effect(name: str) -> bool:
+    return name in _WITHOUT_EFFECT.split() or name.startswith(tuple(_SECTIONS_WITHOUT_EFFECT.split()))

@@ -1,0 +1,1 @@
+"""Every setting, by topic. The reference page is made from these classes."""

@@ -1,0 +1,2 @@
+class FleetSettings:
+    """Remote control, events and workflows"""

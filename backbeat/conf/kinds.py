@@ -1,0 +1,152 @@
+"""The kinds of value that settings take. Each also reads text, as the environment gives it."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from datetime import tzinfo
+from typing import Any, TypeVar
+
+from backbeat import urls
+from backbeat.durations import to_seconds
+from backbeat.imports import did_you_mean
+
+T = TypeVar("T")
+
+_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_RATE = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*(?:/\s*([a-z]+))?")
+
+
+def _refusal(value: Any, wanted: str) -> ValueError:
+    return ValueError(f"expected {wanted}, not {urls.mask(repr(value)):.80}")
+
+
+def optional(kind: Callable[[Any], T]) -> Callable[[Any], T | None]:
+    def parse(value: Any) -> T | None:
+        unset = value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null"))
+        return None if unset else kind(value)
+
+    return parse
+
+
+def boolean(value: Any) -> bool:
+    if isinstance(value, str | int) and (word := str(value).strip().lower()) in _BOOLEANS:
+        return _BOOLEANS[word]
+    raise _refusal(value, "true or false")
+
+
+def whole(least: int, most: int | None = None) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,18}\s*", value):
+            value = int(value)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if type(value) is not int or value < least or (most is not None and value > most):
+            raise _refusal(value, f"a whole number from {least} " + ("up" if most is None else f"to {most}"))
+        return value
+
+    return parse
+
+
+def duration(value: Any) -> float:
+    return to_seconds(value)
+
+
+def period(value: Any) -> float:
+    if seconds := to_seconds(value):
+        return seconds
+    raise _refusal(value, "a duration above zero")
+
+
+def text(value: Any) -> str:
+    if isinstance(value, str | os.PathLike) and (written := str(value).strip()):
+        return written
+    raise _refusal(value, "text")
+
+
+def url(value: Any) -> str:
+    listed = isinstance(value, list | tuple)
+    return urls.check(";".join(map(text, value)) if listed else text(value))
+
+
+def choice(*options: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        word = str(value).strip().lower()
+        if word not in options:
+            raise ValueError(f"{_refusal(value, 'one of ' + ', '.join(options))}.{did_you_mean(word, options)}")
+        return word
+
+    return parse
+
+
+def names(value: Any) -> list[str]:
+    """A list of words, or one text with commas between them."""
+    if isinstance(value, str):
+        value = _from_json(value, "a list") if value.lstrip().startswith("[") else value.split(",")
+    if isinstance(value, list | tuple | set | frozenset) and all(isinstance(each, str) for each in value):
+        return [each.strip() for each in value if each.strip()]
+    raise _refusal(value, "a list of names")
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        value = _from_json(value, "a JSON object")
+    if isinstance(value, Mapping):
+        return value if isinstance(value, dict) else dict(value)
+    raise ValueError(f"expected a mapping, not a {type(value).__name__}")
+
+
+def structure(value: Any) -> Any:
+    """A list, a mapping, a function or a dotted name, which its user checks further."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        return _from_json(value, "JSON")
+    if isinstance(value, int | float):
+        raise _refusal(value, "a list or a mapping")
+    return value
+
+
+def class_or_name(value: Any) -> Any:
+    return value if callable(value) else text(value)
+
+
+def tls(value: Any) -> bool | dict[str, Any]:
+    is_mapping = isinstance(value, Mapping) or (isinstance(value, str) and "{" in value)
+    return mapping(value) if is_mapping else boolean(value)
+
+
+def zone(value: Any) -> str | tzinfo:
+    from zoneinfo import ZoneInfo, available_timezones
+
+    if isinstance(value, tzinfo):
+        return value
+    name = text(value)
+    try:
+        return ZoneInfo(name).key
+    except (KeyError, ValueError, OSError):
+        known = {each.lower(): each for each in available_timezones()}
+        if name.lower() in known:
+            return known[name.lower()]
+        raise ValueError(f"{name!r} is not a time zone.{did_you_mean(name, known.values())}") from None
+
+
+def per_second(value: Any) -> float:
+    """The number of tasks a second that a rate limit such as "10/m" allows; 0 for no limit."""
+    found = _RATE.fullmatch(str(value or 0).strip().lower())
+    try:
+        if found:
+            return float(found[1]) / to_seconds("1" + (found[2] or "s"))
+    except ValueError:
+        pass
+    raise _refusal(value, 'a rate such as "10/s", "100/m" or "5/h"')
+
+
+def rate(value: Any) -> str | float:
+    per_second(value)
+    return value if isinstance(value, int | float) else str(value)
+
+
+def _from_json(value: str, wanted: str) -> Any:
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"expected {wanted}, but the text is not JSON: {error}") from None

@@ -1,0 +1,33 @@
+"""The declaration of one setting."""
+
+from collections.abc import Callable
+from typing import Any, Generic, Self, TypeVar, overload
+
+from backbeat.exceptions import ImproperlyConfigured
+
+T = TypeVar("T")
+
+
+class Setting(Generic[T]):
+    """An attribute of `Settings`. `parse` tidies a value, which may be text, or raises ValueError."""
+
+    def __init__(self, parse: Callable[[Any], T], default: Any, description: str) -> None:
+        self.parse = parse
+        self.default = default
+        self.description = description
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    @overload
+    def __get__(self, settings: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, settings: object, owner: type) -> T: ...
+    def __get__(self, settings: Any, owner: type) -> Any:
+        return self if settings is None else settings._resolve(self)
+
+    def check(self, value: Any, origin: str) -> T:
+        try:
+            return self.parse(value)
+        except ValueError as error:
+            raise ImproperlyConfigured(f"The setting {self.name}, from {origin}: {str(error).rstrip('.')}.") from None

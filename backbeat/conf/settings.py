@@ -1,0 +1,158 @@
+"""An app's settings, gathered from layers of sources."""
+
+import os
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from copy import copy
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeVar
+
+from backbeat.conf import celery_names, sources
+from backbeat.conf.declared.beat import BeatSettings
+from backbeat.conf.declared.broker import BrokerSettings, ResultSettings
+from backbeat.conf.declared.fleet import FleetSettings
+from backbeat.conf.declared.task import RoutingSettings, TaskSettings
+from backbeat.conf.declared.worker import LogSettings, WorkerSettings
+from backbeat.conf.setting import Setting
+from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
+from backbeat.imports import did_you_mean
+
+T = TypeVar("T")
+
+
+class Layer(IntEnum):
+    """Where a value came from, weakest first."""
+
+    DEFAULT = 0
+    OBJECT = 1
+    CODE = 2
+    FILE = 3
+    ENVIRONMENT = 4
+    COMMAND_LINE = 5
+
+
+class Given(NamedTuple):
+    value: Any
+    origin: str
+
+
+class Settings(
+    BrokerSettings,
+    ResultSettings,
+    TaskSettings,
+    RoutingSettings,
+    WorkerSettings,
+    LogSettings,
+    BeatSettings,
+    FleetSettings,
+):
+    """Read and written as attributes or as keys. A wrong name or value is refused when it is given.
+
+    Objects and the environment are read when a setting is first needed, so that a module
+    can name Django's settings before Django is ready.
+    """
+
+    def __init__(self) -> None:
+        self._layers: dict[Layer, dict[str, Given]] = {layer: {} for layer in Layer}
+        self._object: tuple[Any, str | None, bool] | None = None
+        self._loaded = False
+        self._warned: set[str] = set()
+        self._lock = threading.RLock()
+
+    def give(self, layer: Layer, name: str, value: Any, origin: str) -> None:
+        """Record one value. Every source comes through here."""
+        name = name if name in DECLARED else celery_names.modern(name)
+        if name in DECLARED:
+            self._layers[layer][name] = Given(DECLARED[name].check(value, origin), origin)
+            vars(self).pop(name, None)
+        elif not celery_names.has_no_effect(name):
+            raise ImproperlyConfigured(f"{origin} gives {name!r}, which is no setting.{did_you_mean(name, DECLARED)}")
+        elif name not in self._warned:
+            self._warned.add(name)
+            warnings.warn(f"Celery's setting {name}, from {origin}, has no effect in Backbeat.", BackbeatWarning, 3)
+
+    def read_object(self, source: Any, namespace: str | None = None, silent: bool = False) -> None:
+        """Take settings from a module, object or mapping, in place of any given before."""
+        self._object = (source, namespace, silent)
+        self._loaded = False
+        for name in DECLARED:
+            vars(self).pop(name, None)
+
+    def load(self) -> None:
+        """Read the sources that wait, so that their mistakes show now."""
+        with self._lock:
+            if not self._loaded:
+                self._load_object()
+                for name, (value, variable) in sources.from_environment(os.environ, DECLARED).items():
+                    self.give(Layer.ENVIRONMENT, name, value, variable)
+                self._loaded = True
+
+    def _load_object(self) -> None:
+        self._layers[Layer.OBJECT].clear()
+        if self._object is None:
+            return
+        source, namespace, silent = self._object
+        try:
+            loaded = sources.load_object(source)
+        except ImproperlyConfigured:
+            if silent:
+                return
+            raise
+        origin = source if isinstance(source, str) else getattr(source, "__name__", "config_from_object")
+        for name, value in sources.from_object(loaded, namespace, DECLARED).items():
+            self.give(Layer.OBJECT, name, value, origin)
+
+    def _resolve(self, setting: Setting[T]) -> T:
+        self.load()
+        name = setting.name
+        if name not in self._layers[Layer.DEFAULT]:
+            self.give(Layer.DEFAULT, name, copy(setting.default), "the default")
+        value: T = next(layer[name] for layer in reversed(self._layers.values()) if name in layer).value
+        vars(self)[name] = value  # Shadows the declaration, so the next read costs nothing.
+        return value
+
+    def given(self, *layers: Layer) -> dict[str, Given]:
+        """Each setting that is not at its default, with its origin; or only those from `layers`."""
+        self.load()
+        chosen = layers or list(Layer)[1:]
+        return {name: given for layer in chosen for name, given in self._layers[layer].items()}
+
+    def update(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        for name, value in {**(values or {}), **more}.items():
+            self[name] = value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def keys(self) -> list[str]:
+        return list(DECLARED)
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(name, self[name]) for name in DECLARED]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(DECLARED)
+
+    def __contains__(self, name: object) -> bool:
+        return celery_names.modern(str(name)) in DECLARED
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(name)
+        return getattr(self, celery_names.modern(name))
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.give(Layer.CODE, name, value, "app.conf")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            self[name] = value
+
+
+TOPICS = Settings.__bases__
+DECLARED: dict[str, Setting[Any]] = {
+    name: each for topic in TOPICS for name, each in vars(topic).items() if isinstance(each, Setting)
+}

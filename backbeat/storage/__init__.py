@@ -1,0 +1,11 @@
+"""Access to SQLite, Redis and PostgreSQL, shared by brokers, result backends and beat's stores."""
+
+from backbeat.exceptions import ImproperlyConfigured
+
+
+def refuse_newer(part: str, place: str, found: int, known: int) -> None:
+    if found > known:
+        raise ImproperlyConfigured(
+            f"The {part} data in {place} has format {found}, and this Backbeat reads up to {known}. "
+            "Upgrade Backbeat; nothing was changed."
+        )

@@ -1,0 +1,187 @@
+"""One SQLite file, shared safely between processes, threads, greenlets and forks."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, ClassVar, TypeVar
+from urllib.parse import quote, unquote
+
+from backbeat import native
+from backbeat.exceptions import ImproperlyConfigured, StorageError
+from backbeat.storage import refuse_newer
+
+T = TypeVar("T")
+
+_BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.00005, 0.005
+_PAGES_FREED_AT_ONCE = 2000
+_SPARE_PAGES = 256
+
+
+class DamagedFile(StorageError):
+    """The file is not a database, or is no longer a sound one."""
+
+
+def path_of(url: str) -> str:
+    """The absolute path that sqlite:///relative.db or sqlite:////absolute.db names."""
+    rest = url.partition("://")[2]
+    if not rest.startswith("/") or rest in ("/", "/:memory:") or "?" in rest:
+        raise ImproperlyConfigured(
+            f"{url!r} must name a file and nothing else: write sqlite:///relative.db or sqlite:////absolute.db."
+        )
+    return os.path.abspath(os.path.expanduser(unquote(rest[1:])))
+
+
+def url_of(path: str) -> str:
+    return "sqlite:///" + "".join(quote(c) if c in "%?;" else c for c in os.path.abspath(path))
+
+
+class Database:
+    """This process's one connection to a file; get it with `Database.at`.
+
+    SQLite is never left to wait for a lock, because that would freeze a green pool: work is
+    tried, and after a (cooperative) sleep tried again. So `work` may run more than once, and
+    must not do I/O or yield. Faults are raised as StorageError.
+    """
+
+    _all: ClassVar[dict[str, "Database"]] = {}
+    # One lock for every file, so that a fork can wait for all of them without a lock order.
+    _lock: ClassVar[Any] = native.original("_thread", "RLock")()
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.timeout = 5.0
+        self._synchronous = "normal"
+        self._connection: sqlite3.Connection | None = None
+
+    @classmethod
+    def at(cls, path: str, timeout: float | None = None, synchronous: str | None = None) -> "Database":
+        real = os.path.realpath(path)
+        database = cls._all.setdefault(real, cls(real))
+        database.timeout = timeout or database.timeout
+        if synchronous == "full" and database._synchronous != "full":
+            database._synchronous = "full"
+            database.close()
+        return database
+
+    def ensure(self, part: str, migrations: Sequence[Sequence[str]]) -> None:
+        """Bring one part's tables up to date. `migrations[n]` takes them from format n to n + 1."""
+
+        def version(connection: sqlite3.Connection) -> int:
+            if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'formats'").fetchall():
+                return 0
+            rows = connection.execute("SELECT version FROM formats WHERE part = ?", (part,)).fetchall()
+            found: int = rows[0][0] if rows else 0
+            refuse_newer(part, self.path, found, len(migrations))
+            return found
+
+        def migrate(connection: sqlite3.Connection) -> None:
+            for statements in migrations[version(connection) :]:
+                for statement in statements:
+                    connection.execute(statement)
+            connection.execute("CREATE TABLE IF NOT EXISTS formats (part TEXT PRIMARY KEY, version INTEGER NOT NULL)")
+            connection.execute("REPLACE INTO formats VALUES (?, ?)", (part, len(migrations)))
+
+        if self._patiently(version) < len(migrations):
+            self.write(migrate)
+
+    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        """Run one statement, reading or writing, as its own transaction, and return its rows."""
+        return self._patiently(lambda connection: connection.execute(sql, parameters).fetchall())
+
+    def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Run `work` in one transaction that holds the write lock from its start."""
+
+        def transact(connection: sqlite3.Connection) -> T:
+            try:
+                connection.execute("BEGIN IMMEDIATE")
+                answer = work(connection)
+                connection.execute("COMMIT")
+            except BaseException:
+                with suppress(sqlite3.Error):
+                    connection.rollback()
+                raise
+            return answer
+
+        return self._patiently(transact)
+
+    def shrink(self) -> None:
+        """Give some of the file's free pages back to the file system."""
+        if self.query("PRAGMA freelist_count")[0][0] > _SPARE_PAGES:
+            # `execute` would take one step of this pragma, and so free one page.
+            script = f"PRAGMA incremental_vacuum({_PAGES_FREED_AT_ONCE}); PRAGMA wal_checkpoint(PASSIVE)"
+            self._patiently(lambda connection: connection.executescript(script))
+
+    def close(self) -> None:
+        """Close the connection; the next use opens another."""
+        with self._lock:
+            connection, self._connection = self._connection, None
+            if connection is not None:
+                connection.close()
+
+    def _patiently(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        pause, deadline = _FIRST_PAUSE, 0.0
+        while True:
+            try:
+                with self._lock:
+                    return work(self._connection or self._open())
+            except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
+                raise
+            except sqlite3.DatabaseError as error:
+                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                deadline = deadline or time.monotonic() + self.timeout
+                if code not in _BUSY or time.monotonic() > deadline:
+                    raise (DamagedFile if code in _DAMAGED else StorageError)(f"{self.path}: {error}") from error
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _open(self) -> sqlite3.Connection:
+        self._create_privately()
+        connection = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
+        try:
+            if connection.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
+                connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
+                connection.execute("PRAGMA journal_mode = WAL")
+            connection.execute(f"PRAGMA synchronous = {self._synchronous}")
+            connection.execute("PRAGMA journal_size_limit = 4194304")
+            connection.execute("PRAGMA secure_delete = FAST")
+        except BaseException:
+            connection.close()
+            raise
+        self._connection = connection
+        return connection
+
+    def _create_privately(self) -> None:
+        try:
+            os.close(os.open(self.path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        except FileExistsError:
+            if os.path.isdir(self.path) or not os.access(self.path, os.R_OK | os.W_OK):
+                raise ImproperlyConfigured(
+                    f"{self.path} is not a file that this user can write. Change its permissions, or name another."
+                ) from None
+        except OSError as error:
+            raise ImproperlyConfigured(
+                f"Cannot create {self.path}: {error.strerror}. Make its folder writable, "
+                "or name another file, as in broker_url = 'sqlite:////var/lib/myapp/tasks.db'."
+            ) from None
+
+    @classmethod
+    def _before_fork(cls) -> None:
+        # A child would inherit SQLite's belief that it holds the file's locks, but not the locks.
+        cls._lock.acquire()
+        for database in list(cls._all.values()):
+            database.close()
+
+    @classmethod
+    def _after_fork_in_child(cls) -> None:
+        cls._lock = native.original("_thread", "RLock")()
+
+
+os.register_at_fork(
+    before=Database._before_fork,
+    after_in_parent=lambda: Database._lock.release(),
+    after_in_child=Database._after_fork_in_child,
+)
