@@ -1,0 +1,97 @@
+"""From what a user wrote to a schedule."""
+
+import os
+from collections.abc import Mapping
+from datetime import timedelta, tzinfo
+from typing import Any, overload
+
+from backbeat.durations import Duration, to_seconds
+from backbeat.schedules import crons, intervals
+from backbeat.schedules.base import BaseSchedule
+from backbeat.schedules.placeholders import resolve_placeholders
+from backbeat.schedules.zones import to_zone
+
+#: The cron expression that turns a job off.
+DISABLED = "-"
+
+
+def declared_schedule(
+    *,
+    cron: str | None = None,
+    fixed_rate: Duration | None = None,
+    fixed_delay: Duration | None = None,
+    initial_delay: Duration | None = None,
+    zone: str | tzinfo | None = None,
+    on_gap: str | None = None,
+    on_fold: str | None = None,
+    properties: Mapping[str, Any] | None = None,
+    environ: Mapping[str, str] = os.environ,
+) -> BaseSchedule | None:
+    """The schedule that these keywords declare; None for `cron="-"`.
+
+    Any of them may be a placeholder. Every fault is a ValueError, to which the caller adds the job's name.
+    """
+    written = {
+        "cron": cron,
+        "fixed_rate": fixed_rate,
+        "fixed_delay": fixed_delay,
+        "initial_delay": initial_delay,
+        "zone": zone,
+        "on_gap": on_gap,
+        "on_fold": on_fold,
+    }
+    resolved = {name: resolve_placeholders(value, properties, environ) for name, value in written.items()}
+    given = {name: value for name, value in resolved.items() if value is not None}
+    mode = _only_mode(given)
+    value = given.pop(mode)
+    if mode != "cron":
+        return (intervals.fixed_rate if mode == "fixed_rate" else intervals.fixed_delay)(value, **given)
+    if isinstance(value, str) and value.strip() == DISABLED:
+        # The rest is checked all the same, so that turning the job on brings no surprise.
+        to_zone(given.get("zone", "UTC"))
+        crons.check_clock_policies(given.get("on_gap"), given.get("on_fold"))
+        return None
+    return crons.cron(value, **given)
+
+
+def _only_mode(given: Mapping[str, Any]) -> str:
+    modes = [mode for mode in ("cron", "fixed_rate", "fixed_delay") if mode in given]
+    if len(modes) != 1:
+        found = f"{' and '.join(modes)} were" if modes else "none was"
+        raise ValueError(f"Give exactly one of cron, fixed_rate and fixed_delay; {found} given")
+    if modes == ["cron"] and "initial_delay" in given:
+        raise ValueError("initial_delay goes with fixed_rate or fixed_delay, not with cron")
+    for policy in ("on_gap", "on_fold"):
+        if modes != ["cron"] and policy in given:
+            raise ValueError(f"{policy} goes with cron only: {modes[0]} follows real time")
+    return modes[0]
+
+
+@overload
+def maybe_schedule(s: None, relative: bool = False, app: Any = None) -> None: ...
+@overload
+def maybe_schedule(s: Duration | BaseSchedule, relative: bool = False, app: Any = None) -> BaseSchedule: ...
+def maybe_schedule(s: Duration | BaseSchedule | None, relative: bool = False, app: Any = None) -> BaseSchedule | None:
+    """A schedule from seconds, a timedelta, a duration or cron expression as text, or a schedule."""
+    if s is None:
+        return None
+    if isinstance(s, BaseSchedule):
+        if app is not None:
+            s.app = app
+        return s
+    if isinstance(s, str) and _looks_like_cron(s):
+        return crons.cron(s, app=app)
+    if isinstance(s, int | float | timedelta | str):
+        return intervals.schedule(s, relative, app=app)
+    raise ValueError(
+        f"{s!r:.100} is not a schedule: give seconds, a timedelta, text such as '90s' or '0 4 * * *', "
+        "or an instance of backbeat.schedules.BaseSchedule, such as crontab(...)"
+    )
+
+
+def _looks_like_cron(text: str) -> bool:
+    try:
+        to_seconds(text)
+    except ValueError:
+        return "*" in text or "@" in text or len(text.split()) > 3
+    return False

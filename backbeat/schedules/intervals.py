@@ -1,0 +1,218 @@
+"""Schedules that repeat after a length of time."""
+
+from datetime import datetime, timedelta, tzinfo
+from typing import Any
+
+from backbeat.durations import Duration, to_seconds
+from backbeat.schedules.base import BaseSchedule, NowFunction, SlotSchedule, schedstate
+from backbeat.schedules.words import describe_duration, describe_period
+from backbeat.schedules.zones import DAY, MICROSECOND, change_near, offset_at, to_datetime, to_microseconds
+
+_MILLION = 1_000_000
+_ROUNDING_UNITS = (timedelta(days=1), timedelta(hours=1), timedelta(minutes=1), timedelta(seconds=1))
+
+
+class _Ticks:
+    """Slots numbered from 0, a fixed stretch of real time apart. Times are microseconds since 1970."""
+
+    def __init__(self, first: int, step: int) -> None:
+        self.first = first
+        self.step = step
+
+    def slot(self, number: int) -> int:
+        return self.first + number * self.step
+
+    def count_until(self, time: int) -> int:
+        """How many slots are not later than `time`, which is also the number of the next."""
+        return max(0, (time - self.first) // self.step + 1)
+
+
+class _Midnights(_Ticks):
+    """Slots a fixed stretch of wall time apart, so that each stays at midnight in its zone."""
+
+    def __init__(self, first_wall: int, step: int, zone: tzinfo) -> None:
+        super().__init__(first_wall, step)
+        self.zone = zone
+
+    def slot(self, number: int) -> int:
+        wall = super().slot(number) // _MILLION
+        return change_near(self.zone, wall).instant_of(wall) * _MILLION
+
+    def count_until(self, time: int) -> int:
+        following = time // _MILLION + 1
+        wall = change_near(self.zone, following).first_wall_from(following)
+        return super().count_until(wall * _MILLION - 1)
+
+
+class IntervalSchedule(SlotSchedule):
+    """Slot *k* is computed from the anchor in whole microseconds, so no error builds up.
+
+    Until it is bound to an anchor, an interval counts from whichever instant it is asked about.
+    """
+
+    run_every: timedelta
+
+    @property
+    def seconds(self) -> float:
+        return self.run_every.total_seconds()
+
+    @property
+    def human_seconds(self) -> str:
+        return describe_duration(self.run_every)
+
+    def next_after(self, instant: datetime) -> datetime | None:
+        time = to_microseconds(instant)
+        ticks = self._ticks_from(time)
+        return self._slot(ticks, ticks.count_until(time))
+
+    def first_slot(self) -> datetime | None:
+        return self._slot(self._anchored_ticks(), 0)
+
+    def last_at_or_before(self, instant: datetime) -> datetime | None:
+        ticks = self._anchored_ticks()
+        count = ticks.count_until(to_microseconds(instant))
+        return self._slot(ticks, count - 1) if count else None
+
+    def count_between(self, after: datetime, until: datetime) -> int:
+        start = to_microseconds(after)
+        ticks = self._ticks_from(start)
+        return max(0, ticks.count_until(to_microseconds(until)) - ticks.count_until(start))
+
+    def _ticks(self, anchor: int) -> _Ticks:
+        step = self.run_every // MICROSECOND
+        return _Ticks(anchor + step, step)
+
+    def _anchored_ticks(self) -> _Ticks:
+        return self._ticks(to_microseconds(self._require_anchor()))
+
+    def _ticks_from(self, time: int) -> _Ticks:
+        return self._ticks(time) if self._anchor is None else self._anchored_ticks()
+
+    def _slot(self, ticks: _Ticks, number: int) -> datetime | None:
+        return to_datetime(self.tz, *divmod(ticks.slot(number), _MILLION))
+
+    def __hash__(self) -> int:
+        return hash(self.run_every)
+
+
+class fixed_rate(IntervalSchedule):
+    """Every `period`, from the start of one run to the start of the next; first after `initial_delay`."""
+
+    def __init__(
+        self,
+        period: Duration,
+        initial_delay: Duration = 0,
+        *,
+        zone: str | tzinfo | None = None,
+        nowfun: NowFunction | None = None,
+        app: Any = None,
+    ) -> None:
+        super().__init__(nowfun, app, zone=zone)
+        self.run_every = _positive("period", period)
+        self.initial_delay = _seconds("initial delay", initial_delay)
+
+    def describe(self) -> str:
+        return self._with_zone(describe_period(self.run_every) + _first_after(self.initial_delay))
+
+    def _ticks(self, anchor: int) -> _Ticks:
+        delay = 0 if self._anchor is None else timedelta(seconds=self.initial_delay) // MICROSECOND
+        return _Ticks(anchor + delay, self.run_every // MICROSECOND)
+
+
+class schedule(IntervalSchedule):
+    """Celery's interval: every `run_every`, first one period after the job is first seen.
+
+    With `relative`, the period and the slots are rounded down to the period's largest unit: a day, an hour,
+    a minute or a second.
+    """
+
+    def __init__(
+        self,
+        run_every: Duration,
+        relative: bool = False,
+        nowfun: NowFunction | None = None,
+        app: Any = None,
+        *,
+        zone: str | tzinfo | None = None,
+    ) -> None:
+        super().__init__(nowfun, app, zone=zone)
+        self.run_every = _positive("period", run_every)
+        self.relative = bool(relative)
+
+    def describe(self) -> str:
+        unit = self._rounding_unit()
+        if unit is None:
+            return self._with_zone(describe_period(self.run_every))
+        mark = "at midnight" if unit.days else f"on the {describe_duration(unit).removeprefix('1 ')}"
+        return self._with_zone(f"{describe_period(self.run_every // unit * unit)}, {mark}")
+
+    def _rounding_unit(self) -> timedelta | None:
+        return next((u for u in _ROUNDING_UNITS if u <= self.run_every), None) if self.relative else None
+
+    def _ticks(self, anchor: int) -> _Ticks:
+        rounding_unit = self._rounding_unit()
+        if rounding_unit is None:
+            return super()._ticks(anchor)
+        unit, period = rounding_unit // MICROSECOND, self.run_every // MICROSECOND
+        offset = offset_at(self.tz, anchor // _MILLION) * _MILLION
+        first_wall, step = (anchor + offset + period) // unit * unit, period // unit * unit
+        if unit == DAY * _MILLION:
+            return _Midnights(first_wall, step, self.tz)
+        return _Ticks(first_wall - offset, step)
+
+    def __eq__(self, other: object) -> bool:
+        return self.run_every == other if isinstance(other, timedelta) else super().__eq__(other)
+
+    __hash__ = IntervalSchedule.__hash__
+
+
+class fixed_delay(BaseSchedule):
+    """First after `initial_delay`, then `delay` after each run has ended. It has no slots to look up."""
+
+    def __init__(
+        self,
+        delay: Duration,
+        initial_delay: Duration = 0,
+        *,
+        zone: str | tzinfo | None = None,
+        nowfun: NowFunction | None = None,
+        app: Any = None,
+    ) -> None:
+        super().__init__(nowfun, app, zone=zone)
+        self.seconds = _positive("delay", delay).total_seconds()
+        self.initial_delay = _seconds("initial delay", initial_delay)
+
+    def remaining_estimate(self, last_run_at: datetime) -> timedelta:
+        """`last_run_at` stands for the end of the last run."""
+        last, now = (to_microseconds(self.maybe_make_aware(time)) for time in (last_run_at, self.now()))
+        return timedelta(seconds=self.seconds, microseconds=last - now)
+
+    def is_due(self, last_run_at: datetime) -> schedstate:
+        remaining = self.remaining_estimate(last_run_at).total_seconds()
+        return schedstate(False, remaining) if remaining > 0 else schedstate(True, self.seconds)
+
+    def describe(self) -> str:
+        delay = describe_duration(timedelta(seconds=self.seconds))
+        return self._with_zone(f"{delay} after each run ends{_first_after(self.initial_delay)}")
+
+    def __hash__(self) -> int:
+        return hash(self.seconds)
+
+
+def _seconds(what: str, length: Duration) -> float:
+    try:
+        return to_seconds(length)
+    except ValueError as error:
+        raise ValueError(f"The {what} {error}") from None
+
+
+def _positive(what: str, length: Duration) -> timedelta:
+    is_negative = isinstance(length, int | float) and length < 0
+    rounded = timedelta(0) if is_negative else timedelta(seconds=_seconds(what, length))
+    if not rounded:
+        raise ValueError(f"The {what} must be positive (a microsecond or more), not {length!r}")
+    return rounded
+
+
+def _first_after(seconds: float) -> str:
+    return f", first after {describe_duration(timedelta(seconds=seconds))}" if seconds else ""
