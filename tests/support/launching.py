@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.processes import Process
+from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 HOST = "127.0.0.1"
@@ -99,6 +100,7 @@ class Server:
     def kill(self):
         if self.process is not None:
             self.process.kill()
+            wait_until(lambda: not is_listening(self.port))
 
     def restart(self):
         self.stop()

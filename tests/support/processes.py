@@ -87,8 +87,9 @@ class Process:
     def kill(self):
         if self._undertaker.returncode is not None:
             return
-        self._signal_all(signal.SIGKILL)
+        descendants = self._signal_all(signal.SIGKILL)
         self._popen.wait()
+        wait_until(lambda: not any(is_alive(descendant.pid) for descendant in descendants))
         self._undertaker.kill()
         self._undertaker.wait()
         self._undertaker.stdin.close()
@@ -107,6 +108,7 @@ class Process:
         for descendant in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):
                 descendant.send_signal(number)
+        return descendants
 
 
 def is_alive(pid):
