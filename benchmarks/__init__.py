@@ -1,0 +1,1 @@
+"""Speed, chaos and soak runs. Each is a module to run from the checkout: see its `--help`."""

@@ -1,0 +1,98 @@
+"""The measurements. Each takes a stage, and returns its figures by name or raises `TrialFailed`."""
+
+import statistics
+import time
+
+from benchmarks.peers import IO_WAIT
+from benchmarks.stage import TrialFailed, cpu_seconds, family, figures_of, heap_megabytes, pss_megabytes
+from tests.support import wait_until
+
+IDLE_SECONDS = 2
+
+
+def drain(stage):
+    """Fill the queue one call at a time, then start a worker, and time it from its first task to its last."""
+    sending = figures_of(stage.start("producer", "one_by_one"))
+    figures = _work_off(stage)
+    if stage.workload == "results":
+        with stage.server.client() as client:
+            wait_until(lambda: _stored_values(client) >= stage.ledger.size, message="every result")
+    return sending | figures
+
+
+def backlog(stage):
+    """Like `drain`, for a queue too long to fill one call at a time."""
+    stage.ledger.release(range(stage.ledger.size))
+    figures_of(stage.start("producer", "in_groups"))
+    return _work_off(stage)
+
+
+def _work_off(stage):
+    ledger = stage.ledger
+    worker = stage.start_worker()
+    stage.wait_for_tasks(worker, 1)
+    cpu_before, done_before = cpu_seconds(family(worker)), ledger.done()
+    stage.wait_for_tasks(worker, ledger.size // 2)
+    heap = heap_megabytes(family(worker))
+    stage.wait_for_tasks(worker, ledger.size)
+    cpu = cpu_seconds(family(worker)) - cpu_before
+    if ledger.repeated():
+        raise TrialFailed(f"{ledger.repeated()} tasks ran more than once")
+    ends = sorted(ledger.finished)
+    # The clock starts at the first task's end, by when hundreds of others may have done their waiting.
+    seconds = ends[-1] - ends[0] + (IO_WAIT if stage.workload in ("gevent", "asyncio") else 0)
+    figures = {
+        "tasks": (ledger.size - 1) / seconds,
+        "seconds": seconds,
+        "all_but_one_ms": (ends[-2] - ends[0]) * 1000,
+        "heap_mb": max(heap, heap_megabytes(family(worker))),
+    }
+    if done_before < ledger.size // 2:  # Otherwise it was over too soon to tell.
+        figures["cpu_us"] = cpu / (ledger.size - done_before) * 1e6
+    return figures
+
+
+def _stored_values(client):
+    """Most keep a key for each result; huey keeps one hash."""
+    return client.dbsize() + sum(client.hlen(key) for key in client.scan_iter(_type="hash", count=10_000))
+
+
+def group(stage):
+    figures = figures_of(stage.start("producer", "as_one_group"))
+    with stage.server.client() as client:
+        if (queued := client.llen("celery")) != stage.ledger.size:
+            raise TrialFailed(f"{queued} of {stage.ledger.size} tasks were queued")
+    return figures
+
+
+def idle(stage):
+    """Start a worker on one waiting task, watch it rest, then send it single tasks at random moments."""
+    ledger = stage.ledger
+    producer = stage.start("producer", "now_and_then")
+    ledger.release(range(1))
+    producer.wait_while_running(lambda: ledger.sent[0], "the first task to be sent")
+    time.sleep(0.3)  # The time is noted before the call, which still has to connect.
+    launched = time.monotonic()
+    worker = stage.start_worker()
+    stage.wait_for_tasks(worker, 1)
+
+    time.sleep(0.7)
+    processes = family(worker)
+    cpu_before = cpu_seconds(processes)
+    time.sleep(IDLE_SECONDS)
+    cpu = cpu_seconds(processes) - cpu_before
+
+    ledger.release(range(ledger.size))
+    figures_of(producer)
+    stage.wait_for_tasks(worker, ledger.size)
+    latencies = [ledger.finished[number] - ledger.sent[number] for number in range(1, ledger.size)]
+    return {
+        "start_s": ledger.finished[0] - launched,
+        "idle_cpu": cpu / IDLE_SECONDS * 100,
+        "latency_ms": statistics.median(latencies) * 1000,
+        "pss_mb": pss_megabytes(processes),
+    }
+
+
+def beat(stage):
+    return figures_of(stage.start("ticker", stage.workload, stage.ledger.size))

@@ -1,0 +1,86 @@
+"""The sending side of a trial, in a process of its own: `producer APP_MODULE MODE`. Prints JSON."""
+
+import asyncio
+import importlib
+import inspect
+import json
+import random
+import sys
+import time
+
+from benchmarks.apps import WORKLOAD
+from benchmarks.apps.work import ledger
+
+PAYLOAD = "x" * 10_000 if WORKLOAD == "10kB" else ""
+GROUP_SIZE = 1000
+
+
+async def send(app, number):
+    outcome = app.send(number, PAYLOAD)
+    if inspect.iscoroutine(outcome):
+        await outcome
+
+
+def wait_for_release(number):
+    while not ledger.released[number]:
+        time.sleep(0.005)
+
+
+async def one_by_one(app):
+    await send(app, 0)  # The first one also connects, so it is not timed.
+    started = time.perf_counter()
+    for number in range(1, ledger.size):
+        await send(app, number)
+    return {"sends": (ledger.size - 1) / (time.perf_counter() - started)}
+
+
+async def as_one_group(app):
+    app.send_group(range(2))
+    started = time.perf_counter()
+    app.send_group(range(2, ledger.size))
+    return {"sends": (ledger.size - 2) / (time.perf_counter() - started)}
+
+
+async def in_groups(app):
+    for start in range(0, ledger.size, GROUP_SIZE):
+        wait_for_release(start)
+        app.send_group(range(start, min(start + GROUP_SIZE, ledger.size)))
+
+
+async def now_and_then(app):
+    gaps = random.Random(0)
+    for number in range(ledger.size):
+        wait_for_release(number)
+        time.sleep(gaps.uniform(0.02, 0.1))
+        ledger.sent[number] = time.monotonic()
+        await send(app, number)
+
+
+async def insistently(app):
+    """Send each task until the call returns, as a careful caller would."""
+    raised = 0
+    for number in range(ledger.size):
+        wait_for_release(number)
+        while not ledger.sent[number]:
+            try:
+                await send(app, number)
+            except Exception as error:
+                raised += 1
+                print(f"task {number}: {error!r}")
+                time.sleep(0.2)
+            else:
+                ledger.sent[number] = time.monotonic()
+    return {"raised": raised}
+
+
+MODES = {mode.__name__: mode for mode in (one_by_one, as_one_group, in_groups, now_and_then, insistently)}
+
+
+async def main(app, mode):
+    if hasattr(app, "connect"):
+        await app.connect()
+    print("\nFIGURES", json.dumps(await mode(app) or {}), flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(importlib.import_module(sys.argv[1]), MODES[sys.argv[2]]))

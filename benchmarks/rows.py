@@ -1,0 +1,124 @@
+"""The table: what is tried, which figure each row shows, and what Backbeat aims for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from benchmarks import measures
+
+WORKERS = ("backbeat", "celery", "dramatiq", "huey", "taskiq")
+BACKBEAT = ("backbeat",)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One measurement, made once for each peer and repeat, however many rows show its figures."""
+
+    measure: Callable
+    broker: str
+    workload: str
+    size: int
+    peers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on Backbeat's figure, divided by that of `against`.
+
+    That is a peer; "fastest", the best of the peers other than Celery; a trial, for Backbeat's own figure
+    there; or None, to bound the figure itself.
+    """
+
+    against: str | Trial | None
+    at_least: float | None = None
+    at_most: float | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    key: str
+    title: str
+    trial: Trial
+    figure: str
+    targets: tuple[Target, ...] = ()
+
+    @property
+    def unit(self):
+        return UNITS[self.figure]
+
+    @property
+    def more_is_better(self):
+        return self.unit.endswith("/s")
+
+    @property
+    def trials(self):
+        return [self.trial, *(target.against for target in self.targets if isinstance(target.against, Trial))]
+
+
+UNITS = {
+    "tasks": "tasks/s",
+    "sends": "sends/s",
+    "seconds": "s",
+    "start_s": "s",
+    "all_but_one_ms": "ms",
+    "latency_ms": "ms",
+    "tick_ms": "ms",
+    "idle_cpu": "% of a core",
+    "pss_mb": "MB",
+    "heap_mb": "MB",
+}
+
+REDIS = Trial(measures.drain, "redis", "noop", 10_000, WORKERS)
+RESULTS = replace(REDIS, workload="results", size=4000)
+LARGE = replace(REDIS, workload="10kB", size=2000)
+TEN_MS = replace(REDIS, workload="10ms", size=200)
+MIX = replace(REDIS, workload="mix", size=800)
+STRAGGLER = replace(REDIS, workload="straggler", size=400, peers=("backbeat", "celery"))
+GEVENT = replace(REDIS, workload="gevent", size=2500, peers=("backbeat", "celery", "dramatiq"))
+ASYNCIO = replace(REDIS, workload="asyncio", size=2500, peers=("backbeat", "taskiq"))
+RABBITMQ = Trial(measures.drain, "rabbitmq", "noop", 4000, ("backbeat", "celery", "dramatiq"))
+EMBEDDED = Trial(measures.drain, "embedded", "noop", 8000, ("backbeat", "huey"))
+GROUP = Trial(measures.group, "redis", "noop", 10_000, ("backbeat", "celery"))
+IDLE = Trial(measures.idle, "redis", "noop", 30, WORKERS)
+IDLE_EMBEDDED = replace(IDLE, broker="embedded", peers=("backbeat", "huey"))
+ALL_DUE = Trial(measures.beat, "redis", "all_due", 10_000, ("backbeat", "celery", "redbeat"))
+IDLE_TICK = Trial(measures.beat, "redis", "idle", 100_000, BACKBEAT)
+HISTORY = Trial(measures.beat, "redis", "history", 10_000, BACKBEAT)
+BACKLOG = Trial(measures.backlog, "redis", "noop", 100_000, BACKBEAT)
+
+
+def smaller(trial, divisor):
+    return replace(trial, size=trial.size // divisor, peers=BACKBEAT)
+
+
+def row(key, title, trial, figure, *targets):
+    return Row(key, title, trial, figure, targets)
+
+
+# "The same" and "flat" are given a margin for noise: half as much again, and a tenth more.
+ROWS = [
+    row("drain-redis", "drain, Redis", REDIS, "tasks", Target("celery", 10), Target("fastest", 2)),
+    row("drain-results", "drain, Redis, results stored", RESULTS, "tasks", Target("celery", 5)),
+    row("drain-rabbitmq", "drain, RabbitMQ", RABBITMQ, "tasks", Target("celery", 3), Target("dramatiq", 1)),
+    row("drain-embedded", "drain, SQLite", EMBEDDED, "tasks", Target("huey", 3)),
+    row("send-redis", "delay in a loop, Redis", REDIS, "sends", Target("celery", 4)),
+    row("send-rabbitmq", "delay in a loop, RabbitMQ, confirmed", RABBITMQ, "sends", Target("celery", 1)),
+    row("send-embedded", "delay in a loop, SQLite", EMBEDDED, "sends"),
+    row("send-group", "sending one group, Redis", GROUP, "sends", Target("celery", 10)),
+    row("latency-redis", "idle latency p50, Redis", IDLE, "latency_ms", Target("celery", at_most=0.5)),
+    row("latency-embedded", "idle latency p50, SQLite", IDLE_EMBEDDED, "latency_ms", Target("huey", None, 0.1)),
+    row("idle-cpu", "idle CPU, SQLite", IDLE_EMBEDDED, "idle_cpu", Target(None, at_most=1)),
+    row("idle-memory", "idle memory (PSS)", IDLE, "pss_mb", Target("celery", at_most=0.6)),
+    row("start", "start to first task", IDLE, "start_s", Target("celery", at_most=0.5)),
+    row("beat-due", "beat, all jobs due at once", ALL_DUE, "sends", Target("celery", 100)),
+    row("beat-idle", "beat, idle tick", IDLE_TICK, "tick_ms", Target(smaller(IDLE_TICK, 1000), at_most=1.5)),
+    row("scale-backlog", "draining a backlog", BACKLOG, "seconds", Target(smaller(BACKLOG, 10), at_most=10)),
+    row("scale-memory", "memory under a backlog", BACKLOG, "heap_mb", Target(smaller(BACKLOG, 10), None, 1.1)),
+    row("scale-jobs", "sending every job once", ALL_DUE, "seconds", Target(smaller(ALL_DUE, 10), at_most=10)),
+    row("scale-history", "reading the history", HISTORY, "seconds", Target(smaller(HISTORY, 10), at_most=10)),
+    row("work-10kb", "10 kB arguments", LARGE, "tasks"),
+    row("work-10ms", "tasks that compute for 10 ms", TEN_MS, "tasks"),
+    row("work-mix", "one task in 200 computes for 200 ms", MIX, "tasks"),
+    row("work-straggler", "short tasks around one of 1.5 s", STRAGGLER, "all_but_one_ms"),
+    row("work-gevent", "50 ms waits, gevent", GEVENT, "tasks"),
+    row("work-asyncio", "50 ms waits, asyncio", ASYNCIO, "tasks"),
+]
