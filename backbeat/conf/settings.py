@@ -3,7 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
@@ -53,7 +53,8 @@ class Settings(
     can name Django's settings before Django is ready.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_change: Callable[[str], object] = lambda name: None) -> None:
+        self._on_change = on_change
         self._layers: dict[Layer, dict[str, Given]] = {layer: {} for layer in Layer}
         self._object: tuple[Any, str | None, bool] | None = None
         self._loaded = False
@@ -65,7 +66,8 @@ class Settings(
         name = name if name in DECLARED else celery_names.modern(name)
         if name in DECLARED:
             self._layers[layer][name] = Given(DECLARED[name].check(value, origin), origin)
-            vars(self).pop(name, None)
+            if layer != Layer.DEFAULT:
+                self._forget(name)
         elif not celery_names.has_no_effect(name):
             raise ImproperlyConfigured(f"{origin} gives {name!r}, which is no setting.{did_you_mean(name, DECLARED)}")
         elif name not in self._warned:
@@ -77,7 +79,12 @@ class Settings(
         self._object = (source, namespace, silent)
         self._loaded = False
         for name in DECLARED:
-            vars(self).pop(name, None)
+            self._forget(name)
+
+    def _forget(self, name: str) -> None:
+        if name in vars(self):
+            del vars(self)[name]
+            self._on_change(name)
 
     def load(self) -> None:
         """Read the sources that wait, so that their mistakes show now."""

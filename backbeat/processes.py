@@ -1,0 +1,149 @@
+"""Child processes that never outlive their parent, pid files, and process titles."""
+
+import fcntl
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from backbeat import logs, native
+from backbeat.exceptions import ImproperlyConfigured
+
+# For each child, a pipe's writing end that only this process holds: the kernel closes it at our death.
+_tethers: dict[Any, Any] = {}
+
+
+def start_process(
+    target: Callable[..., object],
+    args: Sequence[Any] = (),
+    *,
+    name: str,
+    method: str | None = None,
+    lead_group: bool = False,
+) -> Any:
+    """Start a `billiard.Process` that is killed when this process ends, however it ends.
+
+    With `lead_group`, so are the processes that it starts in turn. It ignores Ctrl-C, which
+    is its parent's to act on. It is not daemonic, so it may use multiprocessing.
+    """
+    import billiard
+
+    # A forked copy of a green process would go on running every greenlet.
+    method = "spawn" if native.green_library() else method or ("spawn" if sys.platform == "darwin" else "fork")
+    for ended in [each for each in _tethers if each.exitcode is not None]:
+        _tethers.pop(ended).close()
+    reader, writer = billiard.Pipe(duplex=False)
+    log_setup = None if method == "fork" else logs.applied
+    process = billiard.get_context(method).Process(
+        target=_run_child, args=(reader, lead_group, target, args, log_setup), name=name
+    )
+    _tethers[process] = writer
+    # Until the child has its own handlers, a signal must not run ours in it.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        process.start()
+    except BaseException:
+        _tethers.pop(process).close()
+        raise
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        reader.close()
+    return process
+
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
+
+
+def _run_child(
+    tether: Any, lead_group: bool, target: Callable[..., object], args: Sequence[Any], log_setup: logs.LogSetup | None
+) -> None:
+    if lead_group:
+        os.setpgid(0, 0)
+    _die_with_parent(tether.fileno(), -os.getpid() if lead_group else os.getpid())
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number in (signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, a handler is not passed on to programs that it runs.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    if log_setup:
+        log_setup.apply()
+    target(*args)
+
+
+def _die_with_parent(tether: int, victim: int) -> None:
+    def die_at_end_of_file() -> None:
+        with suppress(BlockingIOError):
+            os.read(tether, 1)
+            os.kill(victim, signal.SIGKILL)
+
+    if sys.platform == "linux":
+        # The kernel sends the signal itself, so this works even while a task holds the GIL.
+        fcntl.fcntl(tether, fcntl.F_SETOWN, victim)
+        fcntl.fcntl(tether, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(tether, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+        die_at_end_of_file()
+    else:
+        os.set_blocking(tether, True)
+        native.start_thread(die_at_end_of_file)
+
+
+def _drop_tethers() -> None:
+    while _tethers:
+        _tethers.popitem()[1].close()
+
+
+os.register_at_fork(after_in_child=_drop_tethers)
+
+
+def set_title(text: str) -> None:
+    """Name this process in `ps`."""
+    os.environ.setdefault("SPT_NOENV", "1")  # Leaves /proc/PID/environ readable.
+    from setproctitle import setproctitle
+
+    setproctitle(text)
+
+
+class PidFile:
+    """Holds this process's id in a file while a `with` block runs. With no path, it does nothing."""
+
+    def __init__(self, path: str | None) -> None:
+        self.path = path and os.path.abspath(path)
+
+    def __enter__(self) -> Self:
+        if self.path:
+            try:
+                self._claim(self.path)
+            except OSError as error:
+                raise ImproperlyConfigured(f"Cannot write the pid file {self.path}: {error.strerror}.") from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.path:
+            with suppress(OSError):
+                os.unlink(self.path)
+
+    def _claim(self, path: str) -> None:
+        with open(path, "a+", errors="replace") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(0)
+            written = file.read(64).strip()
+            if len(written) == 64:
+                raise ImproperlyConfigured(f"{path} is not a pid file, and was left as it is. Name another file.")
+            if written.isdecimal() and _is_another_live_process(int(written)):
+                raise ImproperlyConfigured(
+                    f"The pid file {path} names process {written}, which is running. Stop it, or name another file."
+                )
+            file.truncate(0)
+            file.write(f"{os.getpid()}\n")
+
+
+def _is_another_live_process(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except (ProcessLookupError, OverflowError):
+        return False
+    except PermissionError:
+        pass
+    return pid not in (0, os.getpid())

@@ -1,0 +1,115 @@
+"""Encoding and decoding arguments and results, within limits of size and depth."""
+
+import json
+import re
+from array import array
+from collections.abc import Collection
+from importlib import import_module
+from itertools import accumulate
+from typing import Any
+
+from kombu import compression, serialization
+from kombu.exceptions import ContentDisallowed, DecodeError, EncodeError, SerializerNotInstalled
+from kombu.utils import json as typed_json
+
+from backbeat.exceptions import ImproperlyConfigured, InvalidTaskError
+from backbeat.protocol.messages import Message
+
+JSON = "application/json"
+DEEPEST = 200
+
+_STRINGS = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_DECOMPRESSORS = {
+    "application/x-gzip": ("zlib", "decompressobj"),
+    "application/x-bz2": ("bz2", "BZ2Decompressor"),
+    "application/x-lzma": ("lzma", "LZMADecompressor"),
+}
+_encode_json = typed_json.JSONEncoder().encode
+_decode_plain_json = json.JSONDecoder().decode
+
+
+def content_types(names: Collection[str]) -> frozenset[str]:
+    """The content types that a list of serialisers' names and content types allows."""
+    try:
+        return frozenset(serialization.prepare_accept_content(names))
+    except SerializerNotInstalled as error:
+        raise ImproperlyConfigured(f"accept_content: {error}. Register it with kombu, or remove it.") from None
+
+
+def encode(value: Any, serializer: str) -> tuple[str, str, bytes]:
+    """The content type, content encoding and bytes of `value`. Raises EncodeError."""
+    try:
+        if serializer == "json" and _json_is_kombus():
+            content_type, encoding, data = JSON, "utf-8", _encode_json(value)
+        else:
+            content_type, encoding, data = serialization.dumps(value, serializer)
+    except SerializerNotInstalled as error:
+        raise ImproperlyConfigured(f"{error}. Use 'json', or register that serialiser with kombu.") from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise EncodeError(str(error)) from None
+    encoded = data.encode() if isinstance(data, str) else data
+    if content_type == JSON and too_deep(encoded):
+        raise EncodeError(f"they are nested more than {DEEPEST} deep")
+    return content_type, encoding, encoded
+
+
+def decode(data: bytes, content_type: str, encoding: str, accepted: Collection[str]) -> Any:
+    """Raises ContentDisallowed, before it looks at the data, or DecodeError."""
+    if content_type not in accepted:
+        raise ContentDisallowed(f"its content type {content_type!r:.80} is not in accept_content")
+    if content_type == JSON and too_deep(data):
+        raise DecodeError(f"it is nested more than {DEEPEST} deep")
+    try:
+        if content_type == JSON and b"__type__" not in data and _json_is_kombus():
+            return _decode_plain_json(data.decode())
+        return serialization.loads(data, content_type, encoding, accept=accepted)
+    except Exception as error:
+        raise DecodeError(f"it is not valid {content_type}: {error!s:.200}") from None
+
+
+def decode_call(
+    message: Message, accepted: Collection[str], largest: int
+) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """A task message's arguments, keyword arguments and workflow."""
+    body = message.body
+    if method := message.headers.get("compression"):
+        body = _decompress(body, method, largest)
+    if len(body) > largest:
+        raise DecodeError(f"its arguments take more than task_max_message_size, {largest} bytes")
+    match decode(body, message.content_type, message.content_encoding, accepted):
+        case [list() | tuple() as args, dict() as kwargs, dict() | None as workflow]:
+            return args, kwargs, workflow or {}
+    raise InvalidTaskError("its body is not [args, kwargs, workflow]")
+
+
+def compress(body: bytes, method: str) -> tuple[bytes, str]:
+    """The compressed body, and the value of its `compression` header."""
+    try:
+        compressed: tuple[bytes, str] = compression.compress(body, method)
+    except KeyError:
+        raise ImproperlyConfigured(f"{method!r} is no compression method: use gzip, bzip2 or lzma.") from None
+    return compressed
+
+
+def too_deep(text: bytes) -> bool:
+    """Whether JSON text nests past the limit. Takes linear time, and no stack."""
+    if len(text) <= DEEPEST or text.count(b"[") + text.count(b"{") <= DEEPEST:
+        return False
+    steps = _STRINGS.sub(b"", text).translate(_BRACKETS_AS_STEPS, _ALL_BUT_BRACKETS)
+    return max(accumulate(array("b", steps)), default=0) > DEEPEST
+
+
+def _decompress(body: bytes, method: Any, largest: int) -> bytes:
+    try:
+        if method in _DECOMPRESSORS:  # These can stop at the limit, however much the data would expand.
+            module, name = _DECOMPRESSORS[method]
+            return bytes(getattr(import_module(module), name)().decompress(body, largest + 1))
+        return bytes(compression.decompress(body, method))
+    except Exception as error:
+        raise DecodeError(f"it cannot be decompressed as {method!r:.80}: {error!r:.200}") from None
+
+
+def _json_is_kombus() -> bool:
+    return serialization.registry._decoders.get(JSON) is typed_json.loads

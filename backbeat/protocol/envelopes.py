@@ -1,0 +1,68 @@
+"""A message as one JSON text: the form in which kombu keeps it in Redis, and Backbeat in SQLite."""
+
+from binascii import a2b_base64, b2a_base64
+from typing import Any
+
+import orjson
+from kombu.exceptions import DecodeError, EncodeError
+from kombu.utils import json as typed_json
+
+from backbeat.protocol.bodies import DEEPEST, too_deep
+from backbeat.protocol.messages import DEATHS, STANDARD_HEADERS, Message, Route, new_id
+
+_PLAIN = (str, bool, int, type(None))
+
+
+def wrap(message: Message, route: Route) -> bytes:
+    headers = message.headers
+    envelope = {
+        "body": b2a_base64(message.body, newline=False).decode(),
+        "content-encoding": message.content_encoding,
+        "content-type": message.content_type,
+        "headers": headers,
+        "properties": {
+            **message.properties,
+            "delivery_info": {"exchange": route.exchange, "routing_key": route.routing_key},
+            "body_encoding": "base64",
+            "delivery_tag": new_id(),
+        },
+    }
+    if all(type(headers[name]) in _PLAIN for name in headers.keys() - STANDARD_HEADERS):
+        try:
+            return orjson.dumps(envelope)
+        except TypeError:
+            pass
+    try:  # Slower, but it marks dates, UUIDs and the like so that they arrive as themselves.
+        return str(typed_json.dumps(envelope)).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise EncodeError(f"The headers of {headers.get('task')} cannot be sent: {error}.") from None
+
+
+def unwrap(raw: bytes) -> tuple[Message, int]:
+    """The message, and the number of deaths that Redis has written on its envelope. Raises DecodeError."""
+    envelope = _parse(raw)
+    try:
+        properties, headers, body = envelope["properties"], envelope.get("headers") or {}, envelope["body"]
+        data = a2b_base64(body) if properties.get("body_encoding") == "base64" else body.encode()
+        message = Message(
+            headers, data, str(envelope.get("content-type")), envelope.get("content-encoding"), properties
+        )
+        if type(headers) is dict:
+            return message, int(envelope.get(DEATHS, 0))
+    except (KeyError, TypeError, AttributeError, ValueError, OverflowError):
+        pass
+    raise DecodeError("it is JSON, but not a message with a body, headers and properties")
+
+
+def _parse(raw: bytes) -> Any:
+    if b"__type__" not in raw:
+        try:
+            return orjson.loads(raw)
+        except ValueError:
+            pass  # Python's parser also takes NaN and lone surrogates, which Celery may send.
+    if too_deep(raw):
+        raise DecodeError(f"it is nested more than {DEEPEST} deep")
+    try:
+        return typed_json.loads(raw)
+    except Exception:
+        raise DecodeError("it is not JSON") from None

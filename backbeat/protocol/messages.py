@@ -1,0 +1,88 @@
+"""A task message, on its way out and on its way in."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from backbeat.exceptions import InvalidTaskError
+
+#: The headers that the protocol defines. Any other is the sender's own.
+STANDARD_HEADERS = frozenset(
+    {"lang", "task", "id", "shadow", "eta", "expires", "group", "group_index", "retries", "timelimit", "root_id"}
+    | {"parent_id", "argsrepr", "kwargsrepr", "origin", "ignore_result", "replaced_task_nesting"}
+    | {"stamped_headers", "stamps"}
+)
+#: How many earlier deliveries ended in a dead process.
+DEATHS = "backbeat_deaths"
+LONGEST_ID = 255
+_NO_LIMITS = [None, None]
+
+
+class Message(NamedTuple):
+    """What every broker carries. The body is encoded, and compressed if its headers say so."""
+
+    headers: dict[str, Any]
+    body: bytes
+    content_type: str
+    content_encoding: str
+    properties: dict[str, Any]
+
+
+class Route(NamedTuple):
+    """With the nameless exchange, the routing key is the queue. `declare` holds kombu entities."""
+
+    exchange: str
+    routing_key: str
+    declare: Sequence[Any] = ()
+
+
+@dataclass(slots=True)
+class Outgoing:
+    message: Message
+    route: Route
+    #: When the task may run, in seconds since the epoch; 0 for at once.
+    due: float = 0.0
+
+    @property
+    def id(self) -> str:
+        task_id: str = self.message.headers["id"]
+        return task_id
+
+
+def new_id() -> str:
+    """A version 4 UUID, in a third of the time that the uuid module takes."""
+    digits = os.urandom(16).hex()
+    return (
+        f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{'89ab'[int(digits[16], 16) & 3]}{digits[17:20]}-{digits[20:]}"
+    )
+
+
+def instant(text: str) -> datetime:
+    """The time in an `eta` or `expires` header, where no offset means UTC."""
+    moment = datetime.fromisoformat(text)
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def check_headers(headers: dict[str, Any]) -> None:
+    """Raise InvalidTaskError unless the headers that a worker acts on are well formed."""
+    for name in ("task", "id"):
+        value = headers.get(name)
+        if type(value) is not str or not value:
+            raise InvalidTaskError(f"it has no {name!r} header, so it is not a task in Celery's protocol 2")
+        if len(value) > LONGEST_ID or not value.isprintable():
+            raise InvalidTaskError(f"its {name!r} header is not printable text of up to {LONGEST_ID} characters")
+    for name in ("eta", "expires"):
+        if headers.get(name) is not None:
+            try:
+                instant(headers[name]).timestamp()
+            except (TypeError, ValueError, OverflowError):
+                raise InvalidTaskError(f"its {name!r} header is not an ISO 8601 time") from None
+    if type(headers.get("retries") or 0) is not int:
+        raise InvalidTaskError("its 'retries' header is not a whole number")
+    limits = headers.get("timelimit")
+    if limits and limits != _NO_LIMITS:
+        is_pair = isinstance(limits, list | tuple) and len(limits) == 2
+        if not is_pair or not all(each is None or (type(each) in (int, float) and 0 <= each < 1e11) for each in limits):
+            raise InvalidTaskError("its 'timelimit' header is not a pair of seconds")
