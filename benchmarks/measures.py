@@ -94,5 +94,27 @@ def idle(stage):
     }
 
 
+def lateness(stage):
+    """How long after its time a delayed task has run."""
+    ledger, worker = stage.ledger, stage.start_worker()
+    worker.wait_for("ready.")
+    figures_of(stage.start("producer", "for_later"))
+    stage.wait_for_tasks(worker, ledger.size)
+    late = [finished - due for finished, due in zip(ledger.finished, ledger.sent, strict=True)]
+    if min(late) < 0:
+        raise TrialFailed(f"a task ran {-min(late) * 1000:.1f} ms early")
+    return {"latency_ms": max(late) * 1000}
+
+
+def waiting(stage):
+    """A worker's memory when it reaches one plain task, sent after many that are due tomorrow."""
+    figures_of(stage.start("producer", "for_tomorrow"))
+    worker = stage.start_worker()
+    stage.wait_for_tasks(worker, 1, patience=600)
+    if stage.ledger.done() != 1 or not stage.ledger.runs[0]:
+        raise TrialFailed("a task ran a day early")
+    return {"heap_mb": heap_megabytes(family(worker))}
+
+
 def beat(stage):
     return figures_of(stage.start("ticker", stage.workload, stage.ledger.size))

@@ -56,6 +56,21 @@ async def now_and_then(app):
         await send(app, number)
 
 
+async def for_later(app):
+    """Each task is due within the next three seconds, and `sent` holds that moment."""
+    delays = random.Random(0)
+    for number in range(ledger.size):
+        delay = delays.uniform(1, 3)
+        ledger.sent[number] = time.monotonic() + delay
+        app.job.apply_async((number, ""), countdown=delay)
+
+
+async def for_tomorrow(app):
+    for number in range(1, ledger.size):
+        app.job.apply_async((number, ""), countdown=86_400)
+    await send(app, 0)
+
+
 async def insistently(app):
     """Send each task until the call returns, as a careful caller would."""
     raised = 0
@@ -73,7 +88,10 @@ async def insistently(app):
     return {"raised": raised}
 
 
-MODES = {mode.__name__: mode for mode in (one_by_one, as_one_group, in_groups, now_and_then, insistently)}
+MODES = {
+    mode.__name__: mode
+    for mode in (one_by_one, as_one_group, in_groups, now_and_then, for_later, for_tomorrow, insistently)
+}
 
 
 async def main(app, mode):

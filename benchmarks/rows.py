@@ -84,6 +84,9 @@ ALL_DUE = Trial(measures.beat, "redis", "all_due", 10_000, ("backbeat", "celery"
 IDLE_TICK = Trial(measures.beat, "redis", "idle", 100_000, BACKBEAT)
 HISTORY = Trial(measures.beat, "redis", "history", 10_000, BACKBEAT)
 BACKLOG = Trial(measures.backlog, "redis", "noop", 100_000, BACKBEAT)
+LATE = Trial(measures.lateness, "redis", "noop", 100, BACKBEAT)
+LATE_EMBEDDED, LATE_RABBITMQ = replace(LATE, broker="embedded"), replace(LATE, broker="rabbitmq")
+WAITING = Trial(measures.waiting, "redis", "noop", 20_000, BACKBEAT)
 
 
 def smaller(trial, divisor):
@@ -115,6 +118,10 @@ ROWS = [
     row("scale-memory", "memory under a backlog", BACKLOG, "heap_mb", Target(smaller(BACKLOG, 10), None, 1.1)),
     row("scale-jobs", "sending every job once", ALL_DUE, "seconds", Target(smaller(ALL_DUE, 10), at_most=10)),
     row("scale-history", "reading the history", HISTORY, "seconds", Target(smaller(HISTORY, 10), at_most=10)),
+    row("late-redis", "latest of the delayed, Redis", LATE, "latency_ms", Target(None, at_most=100)),
+    row("late-embedded", "latest of the delayed, SQLite", LATE_EMBEDDED, "latency_ms", Target(None, None, 100)),
+    row("late-rabbitmq", "latest of the delayed, RabbitMQ", LATE_RABBITMQ, "latency_ms", Target(None, None, 1000)),
+    row("waiting", "memory beside delayed tasks", WAITING, "heap_mb", Target(smaller(WAITING, 100), None, 1.1)),
     row("work-10kb", "10 kB arguments", LARGE, "tasks"),
     row("work-10ms", "tasks that compute for 10 ms", TEN_MS, "tasks"),
     row("work-mix", "one task in 200 computes for 200 ms", MIX, "tasks"),

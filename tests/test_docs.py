@@ -29,9 +29,7 @@ def test_links_lead_to_files_that_exist(page):
 
 
 def test_a_broken_example_is_reported_at_its_line(project):
-    page = project.write(
-        "page.md", "```python\n# prices.py\nTEA = 3\n```\n\n```python\nassert TEA == 4\n```\n"
-    )
+    page = project.write("page.md", "```python\n# prices.py\nTEA = 3\n```\n\n```python\nassert TEA == 4\n```\n")
     done = project.python(pages.__file__, page)
     assert done.returncode == 1
     assert 'page.md", line 7' in done.stderr

@@ -75,9 +75,7 @@ class Project:
     def spawn(self, *command, env=None, cwd=None, **popen_options):
         """Start any program, such as Celery's worker."""
         log_path = self.path / f"process-{len(self.processes) + 1}.log"
-        process = Process(
-            command, log_path, cwd=cwd or self.path, env=self._environment(env), **popen_options
-        )
+        process = Process(command, log_path, cwd=cwd or self.path, env=self._environment(env), **popen_options)
         self.processes.append(process)
         return process
 

@@ -119,9 +119,7 @@ class RabbitMQ(Server):
         self._epmd, self._epmd_port, self._node_port = None, free_port(), free_port()
         self._cookie = secrets.token_hex(16)
         self.certificates = Certificates(self.folder) if tls else None
-        self._address = (
-            f"{'amqps' if tls else 'amqp'}://guest:guest@{'localhost' if tls else HOST}:{self.port}"
-        )
+        self._address = f"{'amqps' if tls else 'amqp'}://guest:guest@{'localhost' if tls else HOST}:{self.port}"
         self.url = f"{self._address}//"
         lines = [*self._listeners(), "log.console = true", "log.file = false", *config]
         (self.folder / "rabbitmq.conf").write_text("\n".join(lines) + "\n")
