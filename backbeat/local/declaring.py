@@ -1,0 +1,122 @@
+"""`@scheduled` marks functions, and scanning finds them."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from datetime import tzinfo
+from functools import partial, update_wrapper
+from types import MethodType, ModuleType
+from typing import Any, NamedTuple, TypeVar
+
+from backbeat.durations import Duration
+from backbeat.local.functions import Function, blaming, name_of
+from backbeat.local.job import check_policies
+from backbeat.schedules.declaration import declared_schedule
+
+Decorated = TypeVar("Decorated")
+
+# Kept in the function's own `__dict__`, which `functools.wraps` carries to a wrapper.
+_MARK = "_backbeat_scheduled"
+
+
+class Declaration(NamedTuple):
+    """A job as it was written. Any value but the name may be a placeholder."""
+
+    #: Keywords of `declared_schedule`.
+    when: Mapping[str, Any]
+    name: str | None
+    overlap: str
+    missed: str
+
+
+def scheduled(
+    function: None = None,
+    /,
+    *,
+    cron: str | None = None,
+    fixed_rate: Duration | None = None,
+    fixed_delay: Duration | None = None,
+    initial_delay: Duration | None = None,
+    zone: str | tzinfo | None = None,
+    on_gap: str | None = None,
+    on_fold: str | None = None,
+    overlap: str = "skip",
+    missed: str = "once",
+    name: str | None = None,
+) -> Callable[[Decorated], Decorated]:
+    """Mark a function or a method for `enable_scheduling`. It stays callable, and may be marked again."""
+    if function is not None:
+        what = name_of(function) if callable(function) else f"with {function!r:.100} alone"
+        raise TypeError(f"Cannot schedule {what}: give @scheduled one of cron=, fixed_rate= and fixed_delay=")
+    when: dict[str, Any] = {
+        "cron": cron,
+        "fixed_rate": fixed_rate,
+        "fixed_delay": fixed_delay,
+        "initial_delay": initial_delay,
+        "zone": zone,
+        "on_gap": on_gap,
+        "on_fold": on_fold,
+    }
+
+    def mark(decorated: Any) -> Any:
+        inner = decorated.__func__ if isinstance(decorated, staticmethod | classmethod) else decorated
+        with blaming(name or name_of(inner)):
+            if not callable(inner) or isinstance(inner, type):
+                raise TypeError("@scheduled goes on a function or a method")
+            # A placeholder has no value until scheduling is enabled; all else is refused here and now.
+            if not _has_placeholder(*when.values()):
+                declared_schedule(**when)
+            if not _has_placeholder(overlap, missed):
+                check_policies(overlap, missed)
+        marks = (Declaration(when, name, overlap, missed), *_marks(inner))
+        if isinstance(inner, MethodType) or not hasattr(inner, "__dict__"):  # It takes no attributes.
+            decorated = inner = update_wrapper(partial(inner), inner)
+        setattr(inner, _MARK, marks)
+        return decorated
+
+    return mark
+
+
+def scan(target: object) -> Iterator[tuple[Function, tuple[Declaration, ...]]]:
+    """Each marked function of a module, a class or an object, ready to call; or `target` if it is one."""
+    if _marks(target) and callable(target):
+        yield target, _marks(target)
+    elif isinstance(target, ModuleType):
+        for name, value in list(vars(target).items()):
+            if _marks(value) and _belongs_to(target, name, value):
+                yield value, _marks(value)
+    else:
+        # Members are read from their dictionaries, and only the marked are fetched, so no property runs.
+        kind = target if isinstance(target, type) else type(target)
+        members = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
+        if kind is not target:
+            members.update(_own_attributes(target))
+        for name, value in members.items():
+            if _marks(value):
+                yield getattr(target, name), _marks(value)
+
+
+def _marks(value: Any) -> tuple[Declaration, ...]:
+    # Neither `isinstance` nor `getattr`: either would wake a lazy proxy.
+    while issubclass(type(value), staticmethod | classmethod | MethodType):
+        value = value.__func__
+    marks: tuple[Declaration, ...] = inspect.getattr_static(value, _MARK, ())
+    return marks
+
+
+def _own_attributes(target: object) -> Mapping[str, Any]:
+    try:
+        return dict(object.__getattribute__(target, "__dict__"))
+    except AttributeError:
+        return {}
+
+
+def _belongs_to(module: ModuleType, name: str, function: object) -> bool:
+    """False for a job that the module merely imports, perhaps to call it."""
+    home = f"{getattr(function, '__module__', '')}."
+    is_assembled_by_hand = "__file__" not in vars(module)
+    exported = vars(module).get("__all__", ())
+    return home.startswith(f"{module.__name__}.") or name in exported or is_assembled_by_hand
+
+
+def _has_placeholder(*values: object) -> bool:
+    return any(isinstance(value, str) and "${" in value for value in values)

@@ -1,0 +1,55 @@
+"""What a local job's function is called, and whether it can be run."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+Function = Callable[[], Any]
+
+
+def name_of(function: object) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    named: Any = function if hasattr(function, "__qualname__") else type(function)
+    module = getattr(named, "__module__", None)
+    return f"{module}.{named.__qualname__}" if module else str(named.__qualname__)
+
+
+def check_runnable(function: Function) -> None:
+    if not callable(function):
+        raise TypeError(f"{function!r:.100} is not callable: pass the function itself, without calling it")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError("It is a generator, so calling it would run none of its code")
+    if not accepts(function, 0):
+        raise TypeError(
+            f"It needs arguments {inspect.signature(function, follow_wrapped=False)}, and a job is called with "
+            "none. Give them defaults or use functools.partial; for a method, pass an instance of its class"
+        )
+
+
+def accepts(function: Callable[..., Any], count: int) -> bool:
+    """Whether `function` can be called with this many arguments, as far as can be told."""
+    try:
+        # A decorator may supply what the function inside it needs, so only the outermost counts.
+        inspect.signature(function, follow_wrapped=False).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # Some built-in functions have no signature.
+    return True
+
+
+def is_coroutine_function(function: Function) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Put the job's name on whatever is found wrong with it."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        kind = ValueError if isinstance(error, ValueError) else TypeError
+        raise kind(f"Cannot schedule {name}: {error}") from None

@@ -1,0 +1,115 @@
+"""Local jobs beside APScheduler: lateness, CPU and memory.
+
+    python benchmarks/local_jobs.py [--jobs 10 1000 10000] [--seconds 4] [--rounds 3]
+
+Each contender runs the same empty fixed-rate jobs in a fresh process, with its default pool. Their slots are
+spread evenly over the period. The contenders take turns, and each figure is the median of the rounds.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from array import array
+from functools import partial
+
+#: Runs a second, over all jobs, stay at or below this; the period is stretched to fit.
+MOST_RUNS_A_SECOND = 2500
+SHORTEST_PERIOD = 0.1
+
+
+def start_backbeat(jobs, period):
+    from backbeat.local import TaskScheduler
+
+    scheduler = TaskScheduler()
+    for function, first in jobs:
+        scheduler.schedule_at_fixed_rate(function, period, max(first - time.time(), 0))
+    return scheduler.shutdown
+
+
+def start_apscheduler(jobs, period):
+    from datetime import UTC, datetime
+
+    from apscheduler.schedulers.background import BackgroundScheduler
+
+    # By default it drops a run that is a second late, which would hide its lateness.
+    scheduler = BackgroundScheduler(timezone=UTC, job_defaults={"misfire_grace_time": None})
+    for function, first in jobs:
+        scheduler.add_job(function, "interval", seconds=period, start_date=datetime.fromtimestamp(first, UTC))
+    scheduler.start()
+    return scheduler.shutdown
+
+
+CONTENDERS = {"Backbeat": start_backbeat, "APScheduler": start_apscheduler}
+
+
+def period_for(count):
+    return max(SHORTEST_PERIOD, count / MOST_RUNS_A_SECOND)
+
+
+def measure(contender, count, seconds):
+    """Run in a process of its own. Lateness is from the oldest slot that a run serves to its first line."""
+    period = period_for(count)
+    begin = time.time() + 1 + count * 0.0005  # Time enough to add the jobs.
+    due = array("d", (begin + period * number / count for number in range(count)))
+    lateness = array("d")
+
+    def job(number):
+        late = time.time() - due[number]
+        lateness.append(late)
+        due[number] += (max(late, 0) // period + 1) * period
+
+    shutdown = CONTENDERS[contender]([(partial(job, number), due[number]) for number in range(count)], period)
+    if time.time() > begin:
+        sys.exit(f"{contender} was still adding jobs at the first slot: the machine is too busy to measure on.")
+    time.sleep(begin - time.time())
+    cpu_before = time.process_time()
+    time.sleep(seconds)
+    cpu, runs, memory = time.process_time() - cpu_before, len(lateness), resident_megabytes()
+    shutdown()
+    ordered = sorted(lateness[:runs])
+    return {
+        "p50 late, ms": ordered[runs // 2] * 1000,
+        "p99 late, ms": ordered[runs * 99 // 100] * 1000,
+        "CPU, % of a core": cpu / seconds * 100,
+        "memory, MB": memory,
+        "slots run, %": min(runs / (count * seconds / period), 1) * 100,
+    }
+
+
+def resident_megabytes():
+    with open("/proc/self/statm") as sizes:
+        return int(sizes.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def compare(counts, seconds, rounds):
+    from statistics import median
+
+    for count in counts:
+        results = {contender: [] for contender in CONTENDERS}
+        for turn in range(rounds):
+            for contender in sorted(CONTENDERS, reverse=turn % 2 == 1):
+                command = [sys.executable, __file__, "--only", contender, "--jobs", count, "--seconds", seconds]
+                done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True)
+                results[contender].append(json.loads(done.stdout))
+        columns = list(results["Backbeat"][0])
+        if count == counts[0]:
+            print(f"| jobs | period, s | | {' | '.join(columns)} |\n{'|---' * (len(columns) + 3)}|")
+        for contender, rows in results.items():
+            cells = [f"{median(row[column] for row in rows):.2f}" for column in columns]
+            print(f"| {count:,} | {period_for(count):g} | {contender} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--jobs", type=int, nargs="+", default=[10, 1000, 10_000])
+    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=CONTENDERS, help="measure one contender here, and print JSON")
+    options = parser.parse_args()
+    if options.only:
+        print(json.dumps(measure(options.only, options.jobs[0], options.seconds)))
+    else:
+        compare(options.jobs, options.seconds, options.rounds)
