@@ -43,8 +43,10 @@ class Lender(Generic[T]):
 
     def borrow(self) -> T:
         while True:
-            with suppress(IndexError):
+            try:
                 return self._idle.pop()
+            except IndexError:
+                pass
             with self._returned:
                 if not self._limit or self._opened < self._limit:
                     self._opened += 1
@@ -74,9 +76,18 @@ class Lender(Generic[T]):
 
     def close(self) -> None:
         """Close the idle connections. Later use opens new ones."""
+        for connection in self.take_idle():
+            with suppress(Exception):
+                self._close(connection)
+
+    def take_idle(self) -> list[T]:
+        """Hand over the idle connections for good."""
+        taken = []
         with suppress(IndexError):
             while True:
-                self.discard(self._idle.pop())
+                taken.append(self._idle.pop())
+                self._count_out()
+        return taken
 
     def _count_out(self) -> None:
         with self._returned:

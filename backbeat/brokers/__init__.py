@@ -1,0 +1,1 @@
+"""Brokers, through kombu. This is the only package that knows kombu's insides."""

@@ -1,0 +1,92 @@
+"""An app's broker: connections for whoever asks, and sends that either succeed or raise."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from typing import Any, TypeVar
+
+from kombu.exceptions import OperationalError
+
+from backbeat import urls
+from backbeat.brokers.connection import Connection, make_connection
+from backbeat.brokers.driver import Driver
+from backbeat.conf import Settings
+from backbeat.exceptions import ImproperlyConfigured
+from backbeat.protocol.messages import Outgoing
+from backbeat.storage.lending import Lender
+
+T = TypeVar("T")
+
+_MOST_A_SEND = 1000
+
+
+class Broker:
+    """Safe for any number of threads, and across forks. Making one checks the URL but does not connect."""
+
+    def __init__(self, url: str, conf: Settings) -> None:
+        self.url = url
+        self.conf = conf
+        sample = self.connection()
+        transport = sample.transport
+        self.driver_class: type[Driver] = getattr(transport, "Driver", Driver)
+        #: kombu's name for the kind of broker, such as "redis" or "amqp".
+        self.kind: str = transport.driver_type
+        self.joins_hub: bool = transport.implements.asynchronous
+        self.has_fanout: bool = "fanout" in transport.implements.exchange_type
+        #: What a call on one of its connections raises when the broker, not the caller, is at fault.
+        self.errors: tuple[type[Exception], ...] = (
+            *sample.connection_errors,
+            *sample.channel_errors,
+            OperationalError,
+            OSError,
+        )
+        self.drivers = Lender(self.connect, self.driver_class.abandon, conf.broker_pool_limit)
+
+    def __str__(self) -> str:
+        return urls.mask(self.url)
+
+    def connection(self, **overrides: Any) -> Connection:
+        return make_connection(self.url, self.conf, **overrides)
+
+    def connect(self, **overrides: Any) -> Driver:
+        """Open a connection, trying each fail-over URL once."""
+        connection = self.connection(**overrides)
+        for left in reversed(range(len(connection.alt) or 1)):
+            try:
+                connection._connection_factory()
+                return self.driver_class(connection)
+            except self.errors:
+                if not left:
+                    raise
+                connection.maybe_switch_next()
+        raise AssertionError
+
+    def use(self, work: Callable[[Driver], T], policy: Mapping[str, Any] | None = None) -> T:
+        """Run `work` on a lent connection, and again on a new one as `policy` allows. Raises OperationalError."""
+        began = time.monotonic()
+        policy = policy or {}
+        for tries in count():
+            try:
+                return self.drivers.use(work)
+            except ImproperlyConfigured:
+                raise
+            except self.errors as error:
+                self.drivers.close()  # The idle ones are as old as the one that failed.
+                most = policy.get("max_retries", 3)
+                late = "max_retries" not in policy and time.monotonic() - began >= self.conf.broker_connection_timeout
+                if late or (most is not None and tries >= most):
+                    cause = (str(error) or type(error).__name__).rstrip(".")
+                    raise OperationalError(f"The broker {self} cannot be used: {cause}.") from error
+            pause = policy.get("interval_start", 0) + tries * policy.get("interval_step", 0.2)
+            time.sleep(min(pause, policy.get("interval_max", 1)))
+        raise AssertionError
+
+    def publish(self, batch: Sequence[Outgoing], policy: Mapping[str, Any] | None = None) -> None:
+        """Return once the broker has accepted the whole batch. After a fault, some may arrive twice."""
+        for start in range(0, len(batch), _MOST_A_SEND):
+            part = batch[start : start + _MOST_A_SEND]
+            self.use(lambda driver: driver.publish(part), policy)  # noqa: B023
+
+    def close(self) -> None:
+        for driver in self.drivers.take_idle():
+            driver.close()

@@ -1,0 +1,1 @@
+"""Redis: kombu's lists and envelopes, shared with Celery, plus leases, delays and dead letters."""

@@ -1,0 +1,107 @@
+"""kombu's Redis transport, with time-outs, verified TLS, and Backbeat's queues on its channel."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from kombu.transport import redis as kombu_redis
+
+from backbeat.brokers.leases import LeasedDriver
+from backbeat.brokers.redis.queues import RedisQueues
+from backbeat.exceptions import ImproperlyConfigured, StorageError
+from backbeat.storage.redis import redis, tls_options
+
+
+class RedisDriver(LeasedDriver):
+    def declare(self, entities: Sequence[Any]) -> None:
+        for entity in entities:
+            if entity not in self._declared and getattr(getattr(entity, "exchange", entity), "type", "") == "fanout":
+                raise ImproperlyConfigured(
+                    f"{entity.name} is a broadcast (fanout) queue, which Redis cannot lease. Give each worker a queue."
+                )
+        try:
+            super().declare(entities)
+        except redis.OutOfMemoryError:
+            pass  # A worker must still drain a full server, and a sender will be refused at its next step.
+
+    def purge(self, queue: Any) -> int:
+        return super().purge(queue) + int(self.channel.queues.purge_delayed(queue.name))
+
+    def cautions(self) -> list[str]:
+        try:
+            report = b"".join(self.channel.queues.link.pipeline([("INFO", "persistence"), ("INFO", "memory")]))
+        except StorageError:
+            return []
+        facts = dict(line.split(":", 1) for line in report.decode().splitlines() if ":" in line)
+        cautions = []
+        if facts.get("aof_enabled") == "0":
+            cautions.append(
+                "Redis has no append-only file, so without persistence a restart of it loses queued tasks. "
+                "Set `appendonly yes`."
+            )
+        if (policy := facts.get("maxmemory_policy", "")).startswith("allkeys"):
+            cautions.append(f"Redis may evict queues when it is full ({policy}). Set `maxmemory-policy noeviction`.")
+        return cautions
+
+    def sever(self) -> None:
+        if transport := self.connection._transport:
+            transport.severed = True
+            for channel in transport.channels:
+                channel.drop_sockets()
+
+
+class _Extras:
+    """What Backbeat adds to both of kombu's channels."""
+
+    connection: Any
+    _in_poll: Any
+    _disconnect_pools: Any
+
+    @cached_property
+    def queues(self) -> RedisQueues:
+        return RedisQueues(self)
+
+    def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
+        parameters: dict[str, Any] = super()._connparams(asynchronous)  # type: ignore[misc]
+        if self.connection.client.ssl:
+            parameters |= tls_options("", parameters)
+        return parameters | {"protocol": 2}
+
+    def _create_client(self, asynchronous: bool = False) -> Any:
+        if self.connection is None or self.connection.severed:
+            raise redis.ConnectionError("This connection was given up.")
+        return super()._create_client(asynchronous)  # type: ignore[misc]
+
+    def drop_sockets(self) -> None:
+        self._in_poll = None
+        self._disconnect_pools()
+        if "queues" in vars(self):
+            self.queues.close()
+
+    def close(self) -> None:
+        try:
+            with suppress(redis.RedisError):
+                super().close()  # type: ignore[misc]
+        finally:
+            self.drop_sockets()
+
+
+class Channel(_Extras, kombu_redis.Channel):
+    pass
+
+
+class SentinelChannel(_Extras, kombu_redis.SentinelChannel):
+    pass
+
+
+class Transport(kombu_redis.Transport):
+    Channel: type = Channel
+    Driver = RedisDriver
+    severed = False
+    connection_errors = (*kombu_redis.Transport.connection_errors, StorageError, redis.ReadOnlyError)
+
+
+class SentinelTransport(Transport):
+    Channel = SentinelChannel
+    default_port = kombu_redis.SentinelTransport.default_port
