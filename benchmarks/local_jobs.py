@@ -20,16 +20,17 @@ MOST_RUNS_A_SECOND = 2500
 SHORTEST_PERIOD = 0.1
 
 
-def start_backbeat(jobs, period):
+def start_backbeat(jobs, period, due):
     from backbeat.local import TaskScheduler
 
     scheduler = TaskScheduler()
     for function, first in jobs:
-        scheduler.schedule_at_fixed_rate(function, period, max(first - time.time(), 0))
+        task = scheduler.schedule_at_fixed_rate(function, period, max(first - time.time(), 0))
+        due.append(task.next_run.timestamp())
     return scheduler.shutdown
 
 
-def start_apscheduler(jobs, period):
+def start_apscheduler(jobs, period, due):
     from datetime import UTC, datetime
 
     from apscheduler.schedulers.background import BackgroundScheduler
@@ -38,6 +39,7 @@ def start_apscheduler(jobs, period):
     scheduler = BackgroundScheduler(timezone=UTC, job_defaults={"misfire_grace_time": None})
     for function, first in jobs:
         scheduler.add_job(function, "interval", seconds=period, start_date=datetime.fromtimestamp(first, UTC))
+        due.append(first)
     scheduler.start()
     return scheduler.shutdown
 
@@ -53,15 +55,15 @@ def measure(contender, count, seconds):
     """Run in a process of its own. Lateness is from the oldest slot that a run serves to its first line."""
     period = period_for(count)
     begin = time.time() + 1 + count * 0.0005  # Time enough to add the jobs.
-    due = array("d", (begin + period * number / count for number in range(count)))
-    lateness = array("d")
+    due, lateness = array("d"), array("d")  # Each job's next slot, as its scheduler first stated it.
 
     def job(number):
         late = time.time() - due[number]
         lateness.append(late)
         due[number] += (max(late, 0) // period + 1) * period
 
-    shutdown = CONTENDERS[contender]([(partial(job, number), due[number]) for number in range(count)], period)
+    jobs = ((partial(job, number), begin + period * number / count) for number in range(count))
+    shutdown = CONTENDERS[contender](jobs, period, due)
     if time.time() > begin:
         sys.exit(f"{contender} was still adding jobs at the first slot: the machine is too busy to measure on.")
     time.sleep(begin - time.time())
@@ -84,16 +86,23 @@ def resident_megabytes():
         return int(sizes.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
-def compare(counts, seconds, rounds):
+def measure_apart(contender, count, seconds, bytecode):
+    # Compiling a module takes memory, so both load theirs as bytecode, as an installed package does.
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
+    options = ["--only", contender, "--jobs", str(count), "--seconds", str(seconds)]
+    return json.loads(subprocess.check_output([sys.executable, __file__, *options], env=environment))
+
+
+def compare(counts, seconds, rounds, bytecode):
     from statistics import median
 
+    for contender in CONTENDERS:
+        measure_apart(contender, 1, 0.5, bytecode)
     for count in counts:
         results = {contender: [] for contender in CONTENDERS}
         for turn in range(rounds):
             for contender in sorted(CONTENDERS, reverse=turn % 2 == 1):
-                command = [sys.executable, __file__, "--only", contender, "--jobs", count, "--seconds", seconds]
-                done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True)
-                results[contender].append(json.loads(done.stdout))
+                results[contender].append(measure_apart(contender, count, seconds, bytecode))
         columns = list(results["Backbeat"][0])
         if count == counts[0]:
             print(f"| jobs | period, s | | {' | '.join(columns)} |\n{'|---' * (len(columns) + 3)}|")
@@ -112,4 +121,7 @@ if __name__ == "__main__":
     if options.only:
         print(json.dumps(measure(options.only, options.jobs[0], options.seconds)))
     else:
-        compare(options.jobs, options.seconds, options.rounds)
+        from tempfile import TemporaryDirectory
+
+        with TemporaryDirectory() as folder:
+            compare(options.jobs, options.seconds, options.rounds, folder)

@@ -23,7 +23,7 @@ MOST_CATCH_UP = 1000
 #: With overlap="allow", how many runs of one job may be under way.
 MOST_AT_ONCE = 100
 #: With missed="skip", how many seconds late a slot may be and still run.
-GRACE = 1.0
+GRACE = 0.5
 #: The least time between two warnings of one kind about one job.
 WARNING_INTERVAL = 60.0
 
@@ -70,6 +70,14 @@ class Job:
 
     No user's code is called under that lock, except a schedule's own arithmetic.
     """
+
+    # A process may hold tens of thousands of jobs.
+    __slots__ = (
+        *("name", "function", "is_coroutine", "timing", "overlap", "missed", "handle"),
+        *("cancelled", "ended", "runs", "skipped_slots", "missed_slots", "last_run"),
+        *("_host", "_lock", "_due", "_alarm", "_backlog", "_asking", "_running"),
+        *("_future", "_failure", "_quiet_until"),
+    )
 
     def __init__(self, name: str, function: Function, timing: Timing, overlap: Overlap, missed: Missed) -> None:
         check_runnable(function)

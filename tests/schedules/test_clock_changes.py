@@ -4,7 +4,6 @@ from itertools import pairwise, product
 from zoneinfo import ZoneInfo, available_timezones
 
 import pytest
-import pytz
 
 from backbeat.schedules import cron, crontab
 from backbeat.schedules.zones import to_zone
@@ -130,7 +129,6 @@ def test_every_policy_agrees_with_watching_the_clocks(name, change):
         ("america/new york", "America/New_York"),
         (" utc ", "UTC"),
         ("+05:30", "UTC+05:30"),
-        (pytz.timezone("Europe/Berlin"), "Europe/Berlin"),
     ],
 )
 def test_zones_as_people_give_them(given, name):
@@ -141,6 +139,10 @@ def test_zones_as_people_give_them(given, name):
 def test_what_is_not_a_zone(given):
     with pytest.raises(ValueError, match="time zone"):
         to_zone(given)
+
+
+def test_a_pytz_zone_is_taken_by_its_name():
+    assert to_zone(pytest.importorskip("pytz").timezone("Europe/Berlin")) is ZoneInfo("Europe/Berlin")
 
 
 def test_a_city_is_pointed_to_its_zone():
