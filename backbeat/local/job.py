@@ -185,15 +185,20 @@ class Job:
         try:
             due = self.timing.first(now) if last is None else self.timing.after_run(last, now)
         except Exception as error:
-            error.add_note(f"The next time of {self.name} cannot be found, so it will not run again.")
-            self._host.report(self, error)
-            self._failure, due = error, None
+            self._give_up(error)
+            return
         if due is not None:
             with self._lock:
                 self._set_alarm(due)
             return
         if last is not None and self.timing.runs_once:
             self._failure, self.cancelled = last.error, last.cancelled
+        self._finish()
+
+    def _give_up(self, error: Exception) -> None:
+        error.add_note(f"The next time of {self.name} cannot be found, so it will not run again.")
+        self._host.report(self, error)
+        self._failure = error
         self._finish()
 
     def _set_alarm(self, due: float | None) -> None:
@@ -206,21 +211,28 @@ class Job:
             self._alarm = self._host.timer.call_after(due - self.timing.now(self._host.clock), self._on_alarm)
 
     def _on_alarm(self) -> None:
-        with self._lock:
-            due, now = self._due, self.timing.now(self._host.clock)
-            if due is None or now < due:
-                self._set_alarm(due)
-                return
-            most = MOST_CATCH_UP if self.missed == "all" else 1
-            slots, count, following = self.timing.take(due, now, most)
-            self._set_alarm(following)
-            if self._running and self.overlap != "allow":
-                self._overlap(slots[-1], count)
-            else:
-                self._admit(slots, count, most, now)
-            run = self._ask_for_run()
-        if run:
-            self._host.launch(run)
+        try:
+            with self._lock:
+                run = self._take_due_slots()
+        except Exception as error:  # From a schedule of the user's own.
+            self._give_up(error)
+        else:
+            if run:
+                self._host.launch(run)
+
+    def _take_due_slots(self) -> Run | None:
+        due, now = self._due, self.timing.now(self._host.clock)
+        if due is None or now < due:
+            self._set_alarm(due)
+            return None
+        most = MOST_CATCH_UP if self.missed == "all" else 1
+        slots, count, following = self.timing.take(due, now, most)
+        self._set_alarm(following)
+        if self._running and self.overlap != "allow":
+            self._overlap(slots[-1], count)
+        else:
+            self._admit(slots, count, most, now)
+        return self._ask_for_run()
 
     def _admit(self, slots: Sequence[float], count: int, most: int, now: float) -> None:
         backlog = self._backlog

@@ -178,6 +178,8 @@ class SlotSchedule(BaseSchedule):
 
     def _first_within(self, after: datetime, until: datetime) -> datetime | None:
         slot = self.next_after(after)
+        if slot is not None and to_microseconds(slot) <= to_microseconds(after):
+            raise ValueError(f"{type(self).__name__}.next_after({after}) gave {slot}, which is not later")
         return slot if slot is not None and slot <= until else None
 
     def _require_anchor(self) -> datetime:

@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 from backbeat.local import Trigger
-from backbeat.schedules import cron, fixed_delay, fixed_rate
+from backbeat.schedules import SlotSchedule, cron, fixed_delay, fixed_rate
 
 SECOND = timedelta(seconds=1)
 EVERY_TEN_SECONDS = [fixed_rate(10, 10), cron("*/10 * * * * *", "UTC")]
@@ -213,3 +213,14 @@ def test_a_broken_trigger_ends_its_job_loudly(sim, caplog):
     task = sim.scheduler().schedule(sim.job(), Seconds())
     assert "must return a datetime or None" in str(task.future.exception(0))
     assert "will not run again" in caplog.text
+
+
+def test_a_users_slots_are_followed_until_they_stop_advancing(sim):
+    class Stuck(SlotSchedule):
+        def next_after(self, instant):
+            return min(instant + 2 * SECOND, sim.start + 6 * SECOND)
+
+    task = sim.scheduler().schedule(sim.job(), Stuck(zone="UTC"))
+    sim.sleep(10)
+    assert sim.starts == [2, 4]
+    assert "which is not later" in str(task.future.exception(0))
