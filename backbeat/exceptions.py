@@ -104,6 +104,9 @@ class TaskPredicate(BackbeatError):
 class Retry(TaskPredicate):
     """This run is over, and another has been sent. Raised by `Task.retry`."""
 
+    #: For an eager task, which sends nothing: the args and kwargs of the next run.
+    call: tuple[Any, Any] | None = None
+
     def __init__(
         self,
         message: str | None = None,

@@ -1,7 +1,8 @@
 """An app's broker: connections for whoever asks, and sends that either succeed or raise."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import count
 from typing import Any, TypeVar
 
@@ -41,6 +42,9 @@ class Broker:
             OSError,
         )
         self.drivers = Lender(self.connect, self.driver_class.abandon, conf.broker_pool_limit)
+        self._for_callers = Lender(self.connect, self.driver_class.abandon)
+        #: The URL in kombu's spelling, with its password.
+        self.uri: str = sample.as_uri(include_password=True)
 
     def __str__(self) -> str:
         return urls.mask(self.url)
@@ -81,6 +85,17 @@ class Broker:
             time.sleep(min(pause, policy.get("interval_max", 1)))
         raise AssertionError
 
+    @contextmanager
+    def lend(self) -> Iterator[Driver]:
+        """Lend a connection for a `with` block. Beyond the pool's limit, because the block may send tasks too."""
+        driver = self._for_callers.borrow()
+        try:
+            yield driver
+        except BaseException:
+            self._for_callers.discard(driver)
+            raise
+        self._for_callers.give_back(driver)
+
     def publish(self, batch: Sequence[Outgoing], policy: Mapping[str, Any] | None = None) -> None:
         """Return once the broker has accepted the whole batch. After a fault, some may arrive twice."""
         for start in range(0, len(batch), _MOST_A_SEND):
@@ -88,5 +103,5 @@ class Broker:
             self.use(lambda driver: driver.publish(part), policy)  # noqa: B023
 
     def close(self) -> None:
-        for driver in self.drivers.take_idle():
+        for driver in self.drivers.take_idle() + self._for_callers.take_idle():
             driver.close()

@@ -94,6 +94,9 @@ class Driver:
     def dead_letters(self, limit: int) -> list[DeadLetter]:
         return [letter for _, (letter, _, _) in zip(range(limit), self._browse_dead(), strict=False)]
 
+    def has_dead_letter(self, letter_id: str) -> bool:
+        return any(letter.id == letter_id for letter, _, _ in self._browse_dead())
+
     def remove_dead_letter(self, letter_id: str, retry: bool) -> int:
         """Delete the letters with this id, after sending them again if `retry`, and count them."""
         removed = 0

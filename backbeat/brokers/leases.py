@@ -91,6 +91,9 @@ class Queues(ABC):
     def count_dead_letters(self) -> int: ...
 
     @abstractmethod
+    def has_dead_letter(self, letter_id: str) -> bool: ...
+
+    @abstractmethod
     def remove_dead_letter(self, letter_id: str, retry: bool) -> int: ...
 
 
@@ -257,6 +260,9 @@ class LeasedDriver(Driver):
 
     def count_dead_letters(self) -> int:
         return self._queues.count_dead_letters()
+
+    def has_dead_letter(self, letter_id: str) -> bool:
+        return self._queues.has_dead_letter(letter_id)
 
     def remove_dead_letter(self, letter_id: str, retry: bool) -> int:
         return self._queues.remove_dead_letter(letter_id, retry)

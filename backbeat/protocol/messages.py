@@ -44,6 +44,8 @@ class Outgoing:
     route: Route
     #: When the task may run, in seconds since the epoch; 0 for at once.
     due: float = 0.0
+    #: The body before it was encoded, for signals.
+    call: Any = None
 
     @property
     def id(self) -> str:

@@ -82,7 +82,11 @@ class DeliveryAssembler:
             method, self._method = self._method, b""
             end = 5 + method[4]
             tag, redelivered = _TAG_AND_FLAG.unpack_from(method, end)
-            self._on_delivery(method[5:end].decode(), tag, redelivered, _message(self._header, b"".join(self._body)))
+            message = _message(self._header, b"".join(self._body))
+            key_at = end + 10 + method[end + 9]
+            exchange, key = method[end + 10 : key_at].decode(errors="replace"), method[key_at + 1 :]
+            message.properties["delivery_info"] = {"exchange": exchange, "routing_key": key.decode(errors="replace")}
+            self._on_delivery(method[5:end].decode(), tag, redelivered, message)
         return True
 
 

@@ -133,6 +133,9 @@ class RedisQueues(Queues):
     def count_dead_letters(self) -> int:
         return int(self.link.call("ZCARD", self._prefix + "dead"))
 
+    def has_dead_letter(self, letter_id: str) -> bool:
+        return bool(self.link.call("EXISTS", f"{self._prefix}dead:{letter_id}"))
+
     def remove_dead_letter(self, letter_id: str, retry: bool) -> int:
         return int(self.link.run(_REVIVE, (), (self._prefix, letter_id, int(retry))))
 

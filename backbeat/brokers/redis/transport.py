@@ -20,10 +20,9 @@ class RedisDriver(LeasedDriver):
                 raise ImproperlyConfigured(
                     f"{entity.name} is a broadcast (fanout) queue, which Redis cannot lease. Give each worker a queue."
                 )
-        try:
+        # A worker must still drain a full server, and a sender will be refused at its next step.
+        with suppress(redis.OutOfMemoryError):
             super().declare(entities)
-        except redis.OutOfMemoryError:
-            pass  # A worker must still drain a full server, and a sender will be refused at its next step.
 
     def purge(self, queue: Any) -> int:
         return super().purge(queue) + int(self.channel.queues.purge_delayed(queue.name))

@@ -104,6 +104,9 @@ class SqliteQueues(Queues):
     def count_dead_letters(self) -> int:
         return int(self.database.query("SELECT count(*) FROM dead_letters")[0][0])
 
+    def has_dead_letter(self, letter_id: str) -> bool:
+        return bool(self.database.query("SELECT 1 FROM dead_letters WHERE id = ? LIMIT 1", (letter_id,)))
+
     def remove_dead_letter(self, letter_id: str, retry: bool) -> int:
         def transact(db: Connection) -> int:
             if retry:
@@ -142,7 +145,8 @@ def _settle(db: Connection, holder: Holder, settled: Sequence[Delivery], now: fl
 
 def _claim(db: Connection, holder: Holder, names: Sequence[str], want: int, now: float) -> list[Claim]:
     claims: list[Claim] = []
-    sql = f"SELECT id, queue, CAST(envelope AS BLOB), deaths FROM messages WHERE {_READY} ORDER BY priority DESC, id LIMIT ?"
+    columns = "id, queue, CAST(envelope AS BLOB), deaths"
+    sql = f"SELECT {columns} FROM messages WHERE {_READY} ORDER BY priority DESC, id LIMIT ?"
     for name in names:
         if len(claims) < want:
             claims += db.execute(sql, (name, want - len(claims)))

@@ -1,0 +1,1 @@
+"""The App, its tasks, and running one of them."""

@@ -1,0 +1,276 @@
+"""The App: settings, tasks and jobs, and the way in to everything else."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, tzinfo
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, overload
+
+from backbeat import logs, signals
+from backbeat.app import finding
+from backbeat.app import task as task_module
+from backbeat.app.current import get_current_task, set_current_app
+from backbeat.app.registry import BindingDecorator, Decorator, Registry
+from backbeat.app.sending import Sender
+from backbeat.conf.settings import Layer, Settings
+from backbeat.exceptions import ImproperlyConfigured
+from backbeat.imports import resolve
+
+if TYPE_CHECKING:
+    from backbeat.app.task import Task as TaskType
+    from backbeat.beat.ledger import RunLedger
+    from backbeat.beat.live import LiveSchedule
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class App(Sender):
+    """Making one opens nothing. Further keywords are settings.
+
+    With no broker, the app uses the file `<main>.backbeat.db`, in the folder `home` or else
+    beside the module that made it.
+    """
+
+    def __init__(
+        self,
+        main: str | None = None,
+        *,
+        broker: str | None = None,
+        backend: str | None = None,
+        include: Sequence[str] | None = None,
+        config_source: Any = None,
+        namespace: str | None = None,
+        task_cls: Any = None,
+        set_as_current: bool = True,
+        home: str | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        self.main = main
+        self.module = finding.creating_module(self)
+        self.embedded_path = finding.embedded_path(main, self.module, home)
+        self.conf = Settings(self._on_setting_changed)
+        named = {"broker_url": broker, "result_backend": backend, "include": include}
+        for name, value in ({name: value for name, value in named.items() if value is not None} | settings).items():
+            self.conf.give(Layer.CODE, name, value, "App(...)")
+        if config_source is not None:
+            self.config_from_object(config_source, namespace=namespace)
+        self._namespace = namespace
+        #: The base class of this app's tasks.
+        self.Task: Any = task_cls or task_module.Task
+        self.steps: dict[str, set[Any]] = {"worker": set(), "consumer": set()}
+        self.user_options: dict[str, set[Any]] = {"preload": set(), "worker": set(), "beat": set()}
+        #: Jobs from `scheduled` and `add_periodic_task`, in the form of `beat_schedule`.
+        self.declared_jobs: dict[str, dict[str, Any]] = {}
+        self.on_configure = signals.Signal("on_configure")
+        self.on_after_configure = signals.Signal("on_after_configure")
+        self.on_after_finalize = signals.Signal("on_after_finalize")
+        self.finalized = False
+        self._tasks = Registry(self)
+        self._discoveries: list[tuple[Any, str | None]] = []
+        self.task(name="celery.backend_cleanup", bind=True, ignore_result=True, base=task_module.Task)(_clean_backend)
+        if set_as_current:
+            self.set_current()
+
+    def set_current(self) -> None:
+        set_current_app(self)
+
+    set_default = set_current
+
+    def config_from_object(
+        self, obj: Any, silent: bool = False, force: bool = False, namespace: str | None = None
+    ) -> None:
+        """Take settings from a module, an object, a mapping, or the name of one."""
+        self.conf.read_object(obj, namespace or getattr(self, "_namespace", None), silent)
+        if force:
+            self.conf.load()
+
+    def config_from_envvar(self, variable_name: str, silent: bool = False, force: bool = False) -> None:
+        if name := os.environ.get(variable_name):
+            self.config_from_object(name, silent, force)
+        elif not silent:
+            raise ImproperlyConfigured(f"Set the variable {variable_name} to the name of a module of settings.")
+
+    @property
+    def timezone(self) -> tzinfo:
+        from backbeat.schedules.zones import to_zone
+
+        if self.conf.timezone is None and not self.conf.enable_utc:
+            from tzlocal import get_localzone
+
+            return get_localzone()
+        return UTC if self.conf.timezone is None else to_zone(self.conf.timezone)
+
+    def now(self) -> datetime:
+        return datetime.now(self.timezone)
+
+    @property
+    def tasks(self) -> Registry:
+        self._tasks.adopt_shared()
+        return self._tasks
+
+    @property
+    def current_task(self) -> "TaskType[..., Any] | None":
+        return get_current_task()
+
+    @overload
+    def task(self, function: Callable[P, R], /, **options: Any) -> "TaskType[P, R]": ...
+    @overload
+    def task(self, *, bind: Literal[True], **options: Any) -> BindingDecorator: ...
+    @overload
+    def task(self, *, bind: Literal[False] = False, **options: Any) -> Decorator: ...
+    def task(self, function: Any = None, /, **options: Any) -> Any:
+        """Make a task of a function: `@app.task`, or `@app.task(...)` with attributes of `Task`."""
+        if function is None:
+            return lambda function: self.task(function, **options)
+        if not callable(function):
+            raise TypeError(f"@app.task takes its options by keyword, as in @app.task(name={function!r}).")
+        return self._tasks.add_function(function, options)
+
+    def register_task(self, task: Any) -> "TaskType[..., Any]":
+        """Add a subclass of `Task`, or an instance of one."""
+        return self._tasks.register(task)
+
+    @overload
+    def scheduled(self, *, bind: Literal[True], **keywords: Any) -> BindingDecorator: ...
+    @overload
+    def scheduled(self, *, bind: Literal[False] = False, **keywords: Any) -> Decorator: ...
+    def scheduled(self, **keywords: Any) -> Any:
+        """Make a task that beat sends by itself: give one of `cron`, `fixed_rate` and `fixed_delay`."""
+        from backbeat.app.jobs import schedule_function
+
+        return lambda function: schedule_function(self, function, keywords)
+
+    def add_periodic_task(
+        self, schedule: Any, sig: Any, args: Any = (), kwargs: Any = None, name: str | None = None, **options: Any
+    ) -> str:
+        """Add a job that sends a task or a signature, and return the job's name."""
+        from backbeat.app.jobs import schedule_signature
+
+        return schedule_signature(self, schedule, sig, args, kwargs, name, options)
+
+    def autodiscover_tasks(
+        self,
+        packages: Iterable[str] | Callable[[], Iterable[str]] | None = None,
+        related_name: str | None = "tasks",
+        force: bool = False,
+    ) -> None:
+        """Import each package's `tasks` module when a worker starts, or with `force` now."""
+        self._discoveries.append(([packages] if isinstance(packages, str) else packages, related_name))
+        if force:
+            self._discover()
+
+    def _discover(self) -> None:
+        while self._discoveries:
+            packages, related_name = self._discoveries.pop(0)
+            finding.discover((packages() if callable(packages) else packages) or (), related_name)
+
+    def import_modules(self) -> None:
+        """Import every module that holds tasks, and finalize. Workers, beat and commands begin with this."""
+        signals.import_modules.send(self)
+        for name in (*self.conf.imports, *self.conf.include):
+            finding.import_user_module(name)
+        self._discover()
+        self.finalize()
+        self._annotate()
+
+    def finalize(self) -> None:
+        """Send the signals that let an app add its periodic tasks, once."""
+        if self.finalized:
+            return
+        self.finalized = True
+        self.on_configure.send(self)
+        self.conf.load()
+        self._annotate()
+        for signal, facts in ((self.on_after_configure, {"source": self.conf}), (self.on_after_finalize, {})):
+            for receiver, answer in signal.send(self, **facts):
+                if isinstance(answer, Exception):
+                    raise ImproperlyConfigured(f"{signal.name}: {receiver.__name__} raised {answer!r}.") from answer
+
+    def _annotate(self) -> None:
+        if self.conf.task_annotations:
+            self.tasks.annotate(self.conf.task_annotations)
+
+    @cached_property
+    def schedule(self) -> "LiveSchedule":
+        """The live schedule, which any process may read and change."""
+        from backbeat.beat.live import LiveSchedule
+
+        return LiveSchedule(self)
+
+    @cached_property
+    def run_ledger(self) -> "RunLedger":
+        from backbeat.beat.ledger import RunLedger
+
+        return RunLedger(self)
+
+    def Beat(self, **options: Any) -> Any:
+        """The `beat` program; call its `run`."""
+        from backbeat.beat.program import Beat
+
+        return Beat(self, **options)
+
+    def Worker(self, **options: Any) -> Any:
+        """A worker, whose `start` returns when it has shut down."""
+        return resolve("backbeat.worker.worker:Worker", "the worker")(self, **options)
+
+    def start(self, argv: Sequence[str] | None = None) -> None:
+        """Run a command line, such as `["worker", "-B"]`, for this app."""
+        resolve("backbeat.cli.main:run", "the command line")(sys.argv[1:] if argv is None else argv, self)
+
+    worker_main = start
+
+    def setup_logging(self, loglevel: int | str | None = None, logfile: str | None = None) -> None:
+        conf = self.conf
+        logs.LogSetup(
+            logs.to_level(loglevel or logging.WARNING),
+            logfile and os.path.abspath(logfile),
+            conf.worker_log_format,
+            conf.worker_task_log_format,
+            conf.worker_log_color,
+            conf.worker_hijack_root_logger,
+            logs.to_level(conf.worker_redirect_stdouts_level) if conf.worker_redirect_stdouts else None,
+        ).apply()
+
+    def _on_setting_changed(self, name: str) -> None:
+        super()._on_setting_changed(name)
+        if name.startswith(("broker_", "result_backend", "beat_store", "beat_schedule_filename")):
+            self._drop("schedule", "run_ledger")
+
+    def close(self) -> None:
+        """Close this process's connections. Later use opens new ones."""
+        self._drop("schedule", "run_ledger", "_sent_events", "broker", "backend")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process imports the app again, and is told the settings that were changed since."""
+        changes = {layer: _picklable(self.conf.given(layer)) for layer in (Layer.CODE, Layer.FILE, Layer.COMMAND_LINE)}
+        return finding.restore, (finding.address_of(self), changes)
+
+    def __repr__(self) -> str:
+        return f"<App {self.main or self.module.get('__name__')}>"
+
+
+def _clean_backend(task: "TaskType[..., Any]") -> None:
+    task.backend.cleanup()
+
+
+def _picklable(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A value that cannot be pickled, such as a lambda, comes back when the module that gave it is imported."""
+    import pickle
+
+    kept = {}
+    for name, each in given.items():
+        with suppress(Exception):
+            pickle.dumps(each)
+            kept[name] = each
+    return kept

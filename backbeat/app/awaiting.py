@@ -1,0 +1,33 @@
+"""Running an `async def` task to its end from code that is not async."""
+
+import asyncio
+import contextvars
+import os
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+from backbeat.native import green_library
+
+
+def run_to_end(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    if green_library():
+        future = asyncio.run_coroutine_threadsafe(coroutine, _shared_loop(os.getpid()))
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+    if asyncio._get_running_loop() is None:
+        return asyncio.run(coroutine)
+    with ThreadPoolExecutor(1) as thread:  # An eager call from async code: this thread's loop is taken.
+        return thread.submit(contextvars.copy_context().run, asyncio.run, coroutine).result()
+
+
+@cache
+def _shared_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """asyncio allows one running loop on a thread, and all greenlets are on the same thread."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="backbeat-asyncio", daemon=True).start()
+    return loop

@@ -1,0 +1,160 @@
+"""From a call and its options to a message that is ready to send."""
+
+import os
+import socket
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
+from kombu.exceptions import EncodeError
+
+from backbeat import signals
+from backbeat.context import current_request
+from backbeat.durations import to_seconds
+from backbeat.imports import did_you_mean
+from backbeat.protocol import bodies
+from backbeat.protocol.failures import brief
+from backbeat.protocol.messages import Message, Outgoing, check_headers, new_id
+
+if TYPE_CHECKING:
+    from backbeat.app.app import App
+
+_AS_HEADERS = {
+    **{name: name for name in ("shadow", "group_index", "retries", "root_id", "parent_id", "ignore_result")},
+    **{name: name for name in ("argsrepr", "kwargsrepr", "replaced_task_nesting", "stamped_headers", "stamps")},
+    "group_id": "group",
+}
+_AS_WORKFLOW = {"link": "callbacks", "link_error": "errbacks", "chain": "chain", "chord": "chord"}
+OPTIONS = frozenset(
+    {*_AS_HEADERS, *_AS_WORKFLOW, "task_id", "countdown", "eta", "expires", "time_limit", "soft_time_limit"}
+    | {"queue", "exchange", "routing_key", "priority", "headers", "serializer", "compression"}
+    | {"reply_to", "delivery_mode"}
+)
+_HOST = socket.gethostname()
+
+
+def compose(app: "App", name: str, args: Any, kwargs: Any, options: dict[str, Any], task: Any = None) -> Outgoing:
+    """Route and encode one call. No value in `options` is None. Does no I/O."""
+    args, kwargs = checked_arguments(args, kwargs)
+    conf, router = app.conf, app.router
+    if router.rules:
+        options = router.options_for(name, args, kwargs, options, task)
+    task_id = str(options.get("task_id") or new_id())
+    parent = current_request.get()
+    headers: dict[str, Any] = {
+        "lang": "py",
+        "task": name,
+        "id": task_id,
+        "shadow": None,
+        "eta": None,
+        "expires": None,
+        "group": None,
+        "group_index": None,
+        "retries": 0,
+        "timelimit": [None, None],
+        "root_id": (parent and (parent.root_id or parent.id)) or task_id,
+        "parent_id": parent and parent.id,
+        "argsrepr": brief(args),
+        "kwargsrepr": brief(kwargs),
+        "origin": f"gen{os.getpid()}@{_HOST}",
+        "ignore_result": False,
+        "replaced_task_nesting": 0,
+        "stamped_headers": None,
+        "stamps": {},
+    }
+    priority = options.get("priority", conf.task_default_priority)
+    if parent and conf.task_inherit_parent_priority and "priority" not in options:
+        priority = parent.properties.get("priority")
+    if priority is not None and (type(priority) is not int or not 0 <= priority <= 255):
+        raise ValueError(f"priority must be a whole number from 0 to 255, not {priority!r}.")
+    properties = {
+        "correlation_id": task_id,
+        "reply_to": options.get("reply_to") or app.reply_to,
+        "delivery_mode": 1 if options.get("delivery_mode") in (1, "transient") else 2,
+        "priority": priority or 0,
+    }
+    workflow = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
+    due = _apply_options(app, options, headers, workflow) if options else 0.0
+    route = router.route(options.get("queue"), options.get("exchange"), options.get("routing_key"))
+    call = (args, kwargs, workflow)
+    if signals.before_task_publish.receivers:
+        where = {"exchange": route.exchange, "routing_key": route.routing_key, "declare": route.declare}
+        signals.before_task_publish.send(
+            name, body=call, headers=headers, properties=properties, retry_policy={}, **where
+        )
+    return Outgoing(_encode(app, call, headers, properties, options), route, due, call)
+
+
+def checked_arguments(args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    args, kwargs = () if args is None else args, {} if kwargs is None else kwargs
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"A task's args must be a list or a tuple, not a {type(args).__name__}. For one, write (x,).")
+    if not isinstance(kwargs, Mapping):
+        raise TypeError(f"A task's kwargs must be a mapping, not a {type(kwargs).__name__}.")
+    return args, kwargs if isinstance(kwargs, dict) else dict(kwargs)
+
+
+def refuse_unknown(options: Mapping[str, Any]) -> None:
+    if not options.keys() <= OPTIONS:
+        unknown = min(options.keys() - OPTIONS)
+        raise TypeError(f"{unknown!r} is not an option for sending a task.{did_you_mean(unknown, OPTIONS)}")
+
+
+def _apply_options(app: "App", options: dict[str, Any], headers: dict[str, Any], workflow: dict[str, Any]) -> float:
+    """Write the options into the message's parts, and return when it is due."""
+    refuse_unknown(options)
+    due = 0.0
+    for option, value in options.items():
+        if option in _AS_HEADERS:
+            headers[_AS_HEADERS[option]] = value
+        elif option in _AS_WORKFLOW:
+            listed = option == "chord" or isinstance(value, list | tuple)
+            workflow[_AS_WORKFLOW[option]] = value if listed else [value]
+        elif option in ("countdown", "eta"):
+            if "countdown" in options and "eta" in options:
+                raise ValueError("Give countdown or eta, not both.")
+            moment = to_moment(app, option, value)
+            headers["eta"], due = moment.isoformat(), moment.timestamp()
+        elif option == "expires":
+            headers["expires"] = to_moment(app, option, value).isoformat()
+        elif option in ("time_limit", "soft_time_limit"):
+            headers["timelimit"][option == "soft_time_limit"] = to_seconds(value)
+    if custom := options.get("headers"):
+        headers.update(custom)
+    if custom or "task_id" in options:
+        check_headers(headers)
+    return due
+
+
+def to_moment(app: "App", option: str, value: Any) -> datetime:
+    """A time, or a duration from now. A naive time is UTC unless `enable_utc` is off, as in Celery."""
+    try:
+        if isinstance(value, str) and value[:4].isdecimal() and value[4:5] == "-":
+            value = datetime.fromisoformat(value)
+        if isinstance(value, datetime):
+            return value if value.tzinfo else value.replace(tzinfo=UTC if app.conf.enable_utc else app.timezone)
+        seconds = value.total_seconds() if isinstance(value, timedelta) else value
+        past = isinstance(seconds, int | float) and seconds < 0
+        return datetime.now(UTC) + timedelta(seconds=-to_seconds(-seconds) if past else to_seconds(seconds))
+    except ValueError as error:
+        raise ValueError(f"{option}: {error}. A datetime will do too.") from None
+
+
+def _encode(
+    app: "App", call: Any, headers: dict[str, Any], properties: dict[str, Any], options: dict[str, Any]
+) -> Message:
+    conf, name = app.conf, headers["task"]
+    try:
+        content_type, encoding, body = bodies.encode(call, options.get("serializer") or conf.task_serializer)
+    except EncodeError as error:
+        raise EncodeError(
+            f"The arguments of {name} cannot be serialised: {error}. Pass plain data, such as an id."
+        ) from None
+    if len(body) > conf.task_max_message_size:
+        raise EncodeError(
+            f"The arguments of {name} take {len(body)} bytes, and task_max_message_size is {conf.task_max_message_size}. "
+            "Store the data elsewhere and pass its name, or raise that setting."
+        )
+    if method := options.get("compression") or conf.task_compression:
+        body, headers["compression"] = bodies.compress(body, method)
+    return Message(headers, body, content_type, encoding, properties)

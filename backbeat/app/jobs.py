@@ -1,0 +1,61 @@
+"""Jobs that an app declares in its code."""
+
+from collections.abc import Mapping
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from backbeat.app.current import Proxy
+from backbeat.app.registry import check_options
+from backbeat.app.task import Task
+from backbeat.beat.declare import JOB_KEYWORDS, scheduled_job
+from backbeat.exceptions import ImproperlyConfigured
+from backbeat.imports import did_you_mean
+
+if TYPE_CHECKING:
+    from backbeat.app.app import App
+
+
+def schedule_function(app: "App", function: Any, keywords: Mapping[str, Any]) -> Any:
+    """`function` is a task already when the decorator is stacked on another."""
+    job_keywords = {name: value for name, value in keywords.items() if name in JOB_KEYWORDS}
+    options = {name: value for name, value in keywords.items() if name not in JOB_KEYWORDS}
+    for name in options:
+        if not hasattr(app.Task, name) and (hint := did_you_mean(name, JOB_KEYWORDS, 0.7)):
+            raise ImproperlyConfigured(f"@app.scheduled on {function.__name__} has an unknown keyword, {name!r}.{hint}")
+    if isinstance(function, Task | Proxy):
+        task: Any = function
+        options.pop("bind", None)
+        for name, value in check_options(task.name, Task, options).items():
+            setattr(task, name, value)
+    else:
+        task = app.task(function, **options)
+    if (job := scheduled_job(task.name, **job_keywords)) is not None:
+        _declare(app, *job, named="name" in keywords)
+    return task
+
+
+def schedule_signature(
+    app: "App", schedule: Any, sig: Any, args: Any, kwargs: Any, name: str | None, options: Mapping[str, Any]
+) -> str:
+    call = sig if isinstance(sig, Mapping) else {"task": getattr(sig, "name", sig)}
+    entry = {
+        "task": call["task"],
+        "schedule": schedule,
+        "args": (*args, *call.get("args", ())),
+        "kwargs": {**call.get("kwargs", {}), **(kwargs or {})},
+        "options": {**call.get("options", {}), **{key: options[key] for key in options.keys() - JOB_KEYWORDS}},
+        **{key: options[key] for key in options.keys() & JOB_KEYWORDS},
+    }
+    if name:
+        app.declared_jobs.pop(name, None)
+    return _declare(app, name or (repr(sig) if call is sig else call["task"]), entry, named=bool(name))
+
+
+def _declare(app: "App", name: str, entry: dict[str, Any], named: bool) -> str:
+    """Stacked jobs are `task`, `task#2` and so on. Declaring the same job again, as a reload does, adds nothing."""
+    for candidate in (name if n == 1 else f"{name}#{n}" for n in count(1)):
+        if app.declared_jobs.setdefault(candidate, entry) == entry:
+            return candidate
+        if named:
+            raise ImproperlyConfigured(f"Two jobs are named {name!r}. Give one of them another name=.")
+    raise AssertionError

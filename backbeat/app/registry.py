@@ -1,0 +1,128 @@
+"""Turning functions into tasks, and finding tasks by name."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
+
+from backbeat.app.current import Proxy, get_current_app
+from backbeat.app.task import Task
+from backbeat.conf import kinds
+from backbeat.exceptions import ImproperlyConfigured, NotRegistered
+from backbeat.imports import did_you_mean, resolve
+
+if TYPE_CHECKING:
+    from backbeat.app.app import App
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_ABSENT = ("pydantic", "pydantic_strict", "Request", "Strategy", "acks_on_failure_or_timeout", "backend")
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "rate_limit": kinds.rate,
+    "time_limit": kinds.duration,
+    "soft_time_limit": kinds.duration,
+    "default_retry_delay": kinds.duration,
+    "priority": kinds.whole(0, 255),
+}
+#: Every function given to `shared_task`, with its options. Each app makes its own task of each.
+_shared: list[tuple[Callable[..., Any], dict[str, Any]]] = []
+
+
+class Decorator(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> Task[P, R]: ...
+
+
+class BindingDecorator(Protocol):
+    def __call__(self, function: Callable[Concatenate[Any, P], R], /) -> Task[P, R]: ...
+
+
+class Registry(dict[str, Task[..., Any]]):
+    """An app's tasks, by name."""
+
+    def __init__(self, app: "App") -> None:
+        super().__init__()
+        self._app = app
+        self._shared_seen = 0
+
+    def __missing__(self, name: str) -> Task[..., Any]:
+        raise NotRegistered(name)
+
+    def register(self, task: Any) -> Task[..., Any]:
+        instance: Task[..., Any] = task() if isinstance(task, type) else task
+        instance.app = self._app
+        instance.name = instance.name or name_of(type(instance), self._app.main)
+        self[instance.name] = instance
+        return instance
+
+    def add_function(self, function: Callable[..., Any], options: Mapping[str, Any]) -> Task[..., Any]:
+        attributes = dict(options)
+        name = attributes.pop("name", None) or name_of(function, self._app.main)
+        base = resolve(attributes.pop("base", None) or self._app.Task, "the task's base")
+        bind = attributes.pop("bind", False)
+        if not (isinstance(base, type) and issubclass(base, Task)):
+            raise ImproperlyConfigured(f"The base of {name} must be a subclass of backbeat.Task.")
+        namespace = {
+            **check_options(name, base, attributes),
+            **{each: getattr(function, each, None) for each in ("__doc__", "__module__", "__name__")},
+            "name": name,
+            "run": function if bind else staticmethod(function),
+            "__wrapped__": staticmethod(function),
+        }
+        return self.register(type(function.__name__, (base,), namespace))
+
+    def adopt_shared(self) -> None:
+        while self._shared_seen < len(_shared):
+            function, options = _shared[self._shared_seen]
+            self._shared_seen += 1
+            self.add_function(function, options)
+
+    def annotate(self, annotations: Any) -> None:
+        """Apply `task_annotations`. What is given for a name wins over what is given for "*"."""
+        for each in annotations if isinstance(annotations, list | tuple) else [annotations]:
+            source = resolve(each, "the annotation")
+            source = source() if isinstance(source, type) else source
+            for name, task in self.items():
+                is_table = isinstance(source, Mapping)
+                options = {**source.get("*", {}), **source.get(name, {})} if is_table else source.annotate(task)
+                for option, value in check_options(name, type(task), options or {}).items():
+                    setattr(type(task) if callable(value) else task, option, value)
+
+
+def name_of(function: Any, main: str | None) -> str:
+    module = function.__module__
+    return f"{main if main and module in ('__main__', '__mp_main__') else module}.{function.__name__}"
+
+
+def check_options(name: str, base: type, options: Mapping[str, Any]) -> dict[str, Any]:
+    """An option that is like none of ours is kept as an attribute, for a base class to read."""
+    checked = {option: value for option, value in options.items() if option not in ("shared", "lazy")}
+    for option, value in checked.items():
+        if option in _ABSENT:
+            raise ImproperlyConfigured(f"The task {name} has the option {option!r}, which Backbeat does not support.")
+        if not hasattr(base, option) and (hint := did_you_mean(option, [*dir(base), "bind"], 0.8)):
+            raise ImproperlyConfigured(f"The task {name} has an unknown option, {option!r}.{hint}")
+        if option in _CHECKS and value is not None:
+            try:
+                checked[option] = _CHECKS[option](value)
+            except ValueError as error:
+                raise ImproperlyConfigured(f"The {option} of the task {name}: {error}.") from None
+    return checked
+
+
+@overload
+def shared_task(function: Callable[P, R], /, **options: Any) -> Task[P, R]: ...
+@overload
+def shared_task(*, bind: Literal[True], **options: Any) -> BindingDecorator: ...
+@overload
+def shared_task(*, bind: Literal[False] = False, **options: Any) -> Decorator: ...
+def shared_task(function: Any = None, /, **options: Any) -> Any:
+    """Like `@app.task`, for code that cannot import the app. The task belongs to whichever app is current."""
+    if function is None:
+        return lambda function: shared_task(function, **options)
+    check_options(function.__name__, Task, {key: options[key] for key in options.keys() & {*_CHECKS, *_ABSENT}})
+    _shared.append((function, options))
+
+    def find() -> Task[..., Any]:
+        app = get_current_app()
+        return app.tasks[options.get("name") or name_of(function, app.main)]
+
+    return Proxy(find)

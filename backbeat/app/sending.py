@@ -1,0 +1,199 @@
+"""The sender's half of an App: its broker, its backend, and getting messages to them."""
+
+import logging
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from kombu import Producer
+from kombu.clocks import LamportClock
+from kombu.exceptions import OperationalError
+
+from backbeat import native, signals, urls
+from backbeat.app.composing import compose
+from backbeat.app.dead import DeadLetters
+from backbeat.app.events import EventDispatcher
+from backbeat.app.routing import Router
+from backbeat.brokers.broker import Broker
+from backbeat.brokers.connection import make_connection
+from backbeat.conf import Settings
+from backbeat.context import current_request
+from backbeat.exceptions import StorageError
+from backbeat.outage import Outage
+from backbeat.protocol.messages import Outgoing, new_id
+from backbeat.result import AsyncResult
+from backbeat.results import open_backend
+from backbeat.results.base import Backend
+
+if TYPE_CHECKING:
+    from backbeat.app.app import App
+    from backbeat.app.task import Task
+
+logger = logging.getLogger("backbeat.app")
+T = TypeVar("T")
+
+
+class Sender:
+    """Each part is made when it is first needed, and made again after a setting changes."""
+
+    conf: Settings
+    embedded_path: str
+    #: Options of `apply_async` that say how to send, and so are not part of the message.
+    TRANSPORT_OPTIONS = frozenset({"retry", "retry_policy", "producer", "connection", "add_to_parent"})
+
+    def __init__(self) -> None:
+        self.clock = LamportClock(Lock=native.original("_thread", "allocate_lock"))
+        self.reply_to = new_id()
+        self.dead_letters = DeadLetters(cast("App", self))
+        self._outage = Outage(logger, "A result backend, broker or store that this task's outcome needs")
+
+    @property
+    def broker_url(self) -> str:
+        from backbeat.storage.sqlite import url_of
+
+        return self.conf.broker_url or url_of(self.embedded_path)
+
+    @cached_property
+    def broker(self) -> Broker:
+        return Broker(self.broker_url, self.conf)
+
+    @cached_property
+    def backend(self) -> Backend:
+        url = self.conf.result_backend
+        if url is None and urls.scheme(self.broker_url) == "sqlite":
+            url = self.broker_url
+        return open_backend(url, self.conf)
+
+    @cached_property
+    def router(self) -> Router:
+        return Router(self.conf)
+
+    @cached_property
+    def _sent_events(self) -> EventDispatcher:
+        return EventDispatcher(cast("App", self), f"gen{os.getpid()}@{socket.gethostname()}")
+
+    def AsyncResult(self, task_id: str) -> "AsyncResult[Any]":
+        return AsyncResult(task_id, app=cast("App", self))
+
+    def send_task(
+        self,
+        name: str,
+        args: Any = None,
+        kwargs: Any = None,
+        *,
+        task_type: "Task[..., Any] | None" = None,
+        **options: Any,
+    ) -> "AsyncResult[Any]":
+        """Send a task by name, whether or not this process knows it."""
+        given = {option: value for option, value in options.items() if value is not None}
+        how = {option: given.pop(option) for option in given.keys() & self.TRANSPORT_OPTIONS} if given else {}
+        outgoing = self._compose(name, args, kwargs, given, task_type)
+        keep_as_child = how.pop("add_to_parent", True)
+        self.publish([outgoing], **how)
+        headers = outgoing.message.headers
+        result: AsyncResult[Any] = AsyncResult(headers["id"], app=cast("App", self))
+        result.ignored = headers["ignore_result"]
+        if keep_as_child and (parent := current_request.get()) and parent.task_object and parent.task_object.trail:
+            parent.children.append(result)
+        return result
+
+    def prepare(self, name: str, args: Any = None, kwargs: Any = None, **options: Any) -> Outgoing:
+        """The message that `apply_async` would send, for `publish` to send among others. Does no I/O."""
+        given = {option: value for option, value in options.items() if value is not None}
+        for option in given.keys() & self.TRANSPORT_OPTIONS:
+            del given[option]
+        return self._compose(name, args, kwargs, given, cast("App", self).tasks.get(name))
+
+    def _compose(self, name: str, args: Any, kwargs: Any, options: dict[str, Any], task: Any) -> Outgoing:
+        app = cast("App", self)
+        if not app.finalized:
+            app.finalize()
+        return compose(app, name, args, kwargs, task.sending_options() | options if task else options, task)
+
+    def publish(
+        self,
+        batch: Sequence[Outgoing],
+        retry: bool | None = None,
+        retry_policy: Mapping[str, Any] | None = None,
+        producer: Any = None,
+        connection: Any = None,
+    ) -> None:
+        """Return once the broker has the whole batch, or raise OperationalError."""
+        conf, broker = self.conf, self.broker
+        connection = connection or (producer and producer.connection)
+        if connection is not None and connection.as_uri(True) != broker.uri:
+            broker = self._broker_behind(connection)
+        policy = conf.task_publish_retry_policy | dict(retry_policy) if retry_policy else conf.task_publish_retry_policy
+        broker.publish(batch, policy if (conf.task_publish_retry if retry is None else retry) else {"max_retries": 0})
+        if conf.task_send_sent_event or signals.after_task_publish.receivers:
+            for outgoing in batch:
+                self._announce(outgoing)
+
+    def _broker_behind(self, connection: Any) -> Broker:
+        others: dict[str, Broker] = vars(self).setdefault("_other_brokers", {})
+        url = connection.as_uri(True)
+        return others.get(url) or others.setdefault(url, Broker(url, self.conf))
+
+    def _announce(self, outgoing: Outgoing) -> None:
+        headers = outgoing.message.headers
+        where = {"exchange": outgoing.route.exchange, "routing_key": outgoing.route.routing_key}
+        signals.after_task_publish.send(headers["task"], body=outgoing.call, headers=headers, **where)
+        if self.conf.task_send_sent_event:
+            queue = None if outgoing.route.exchange else outgoing.route.routing_key
+            self._sent_events.send("task-sent", **describe_task(headers), queue=queue, **where)
+
+    def persistently(self, call: Callable[[], T]) -> T:
+        """Repeat a write that an acknowledgement depends on, for as long as its server is away."""
+        return self._outage.persist(call, (StorageError, OperationalError))
+
+    def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
+        """A new kombu connection, which opens on first use. The caller closes it."""
+        return make_connection(url or self.broker_url, self.conf, **options)
+
+    connection = connection_for_read = connection_for_write
+
+    @contextmanager
+    def connection_or_acquire(self, connection: Any = None) -> Iterator[Any]:
+        """Lend a pooled kombu connection, unless one is given."""
+        if connection is not None:
+            yield connection
+            return
+        with self.broker.lend() as driver:
+            yield driver.connection
+
+    @contextmanager
+    def producer_or_acquire(self, producer: Any = None) -> Iterator[Any]:
+        """Lend a kombu producer on a pooled connection, unless one is given."""
+        if producer is not None:
+            yield producer
+            return
+        with self.connection_or_acquire() as connection:
+            yield Producer(connection)
+
+    def _on_setting_changed(self, name: str) -> None:
+        if name.startswith(("broker_", "embedded_")):
+            self._drop("broker", "backend", "_sent_events")
+        if name.startswith(("result_", "redis_", "accept_")):
+            self._drop("backend")
+        if name.startswith("task_"):
+            self._drop("router")
+
+    def _drop(self, *parts: str) -> None:
+        for part in parts:
+            if close := getattr(vars(self).pop(part, None), "close", None):
+                close()
+
+
+def describe_task(headers: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that the events `task-sent` and `task-received` share."""
+    return {
+        "uuid": headers["id"],
+        "name": headers.get("shadow") or headers["task"],
+        "args": headers.get("argsrepr", ""),
+        "kwargs": headers.get("kwargsrepr", ""),
+        "retries": headers.get("retries") or 0,
+        **{name: headers.get(name) for name in ("root_id", "parent_id", "eta", "expires")},
+    }

@@ -1,0 +1,224 @@
+"""A task: a function that can be sent to a worker."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+
+from backbeat import exceptions
+from backbeat.app import retrying, running
+from backbeat.app.composing import checked_arguments
+from backbeat.app.current import get_current_app
+from backbeat.app.request import Request
+from backbeat.context import current_request
+from backbeat.durations import Duration
+from backbeat.result import AsyncResult, EagerResult
+from backbeat.results.base import Backend
+
+if TYPE_CHECKING:
+    from backbeat.app.app import App
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_SENDING_OPTIONS = (
+    "queue", "exchange", "routing_key", "priority", "expires", "serializer", "compression", "delivery_mode",
+    "time_limit", "soft_time_limit",
+)  # fmt: skip
+_SHAPES_REMEMBERED = 100
+
+
+class _FromSetting:
+    """An option that follows a setting until the task is given its own value."""
+
+    def __init__(self, setting: str) -> None:
+        self._setting = setting
+
+    def __get__(self, task: "Task[..., Any] | None", owner: type) -> Any:
+        return self if task is None else getattr(task.app.conf, self._setting)
+
+
+class Task(Generic[P, R]):
+    """Made by `@app.task`, which sets its keywords as attributes. One instance serves every run."""
+
+    name: str = ""
+    app: "App"
+
+    # Where and how it is sent.
+    queue: Any = None
+    exchange: Any = None
+    routing_key: str | None = None
+    priority: int | None = None
+    expires: Duration | datetime | None = None
+    serializer: str | None = None
+    compression: str | None = None
+    delivery_mode: int | str | None = None
+    #: Check the arguments against the function before sending.
+    typing = True
+
+    # How it is run.
+    time_limit: Duration | None = None
+    soft_time_limit: Duration | None = None
+    rate_limit: Any = _FromSetting("task_default_rate_limit")
+    acks_late: Any = _FromSetting("task_acks_late")
+    reject_on_worker_lost: Any = _FromSetting("task_reject_on_worker_lost")
+    ignore_result: Any = _FromSetting("task_ignore_result")
+    store_errors_even_if_ignored: Any = _FromSetting("task_store_errors_even_if_ignored")
+    store_eager_result: Any = _FromSetting("task_store_eager_result")
+    track_started: Any = _FromSetting("task_track_started")
+    send_events = True
+    #: Keep the results of the tasks that it sends, as `request.children`.
+    trail = True
+    #: Exceptions that are logged as expected, with no traceback.
+    throws: tuple[type[BaseException], ...] = ()
+
+    # How it is retried.
+    max_retries: int | None = 3
+    default_retry_delay: Duration = 180
+    autoretry_for: Sequence[type[Exception]] = ()
+    dont_autoretry_for: Sequence[type[Exception]] = ()
+    retry_kwargs: Mapping[str, Any] = {}
+    retry_backoff: bool | float = False
+    retry_backoff_max: float = 600
+    retry_jitter = True
+
+    MaxRetriesExceededError = exceptions.MaxRetriesExceededError
+
+    if TYPE_CHECKING:
+        run: Callable[P, R]
+    else:
+
+        def run(self, *args, **kwargs):
+            raise NotImplementedError(f"The task {self.name} must define run().")
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run the function here and now. A worker calls this too, so a base class may wrap it."""
+        return self.run(*args, **kwargs)
+
+    @property
+    def request(self) -> Request:
+        request = current_request.get()
+        if request is None or request.task_object is not self:
+            request = Request({}, {})
+            request.called_directly = True
+        return request
+
+    @property
+    def backend(self) -> Backend:
+        return self.app.backend
+
+    def delay(self, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]:
+        return self.apply_async(args, kwargs)
+
+    async def adelay(self, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]:
+        """`delay` for async code: the send happens on a thread."""
+        return await self.aapply_async(args, kwargs)
+
+    async def aapply_async(self, args: Any = None, kwargs: Any = None, **options: Any) -> AsyncResult[R]:
+        import asyncio
+
+        return await asyncio.to_thread(self.apply_async, args, kwargs, **options)
+
+    def apply_async(
+        self, args: Any = None, kwargs: Any = None, task_id: str | None = None, **options: Any
+    ) -> AsyncResult[R]:
+        """Send the task. Once this has returned, the broker has it; otherwise it raises."""
+        if self.typing:
+            self.check_arguments(args, kwargs)
+        if self.app.conf.task_always_eager:
+            return running.run_as_if_sent(self, args, kwargs, {"task_id": task_id, **options})
+        return self.app.send_task(self.name, args, kwargs, task_id=task_id, task_type=self, **options)
+
+    def apply(
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        task_id: str | None = None,
+        throw: bool | None = None,
+        **options: Any,
+    ) -> EagerResult[R]:
+        """Run the task here and now, as a worker would, retries included."""
+        return running.run_eagerly(self, args, kwargs, {"task_id": task_id, **options}, throw)
+
+    def retry(
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        exc: BaseException | None = None,
+        throw: bool = True,
+        eta: datetime | None = None,
+        countdown: Duration | None = None,
+        max_retries: int | None = None,
+        **options: Any,
+    ) -> exceptions.Retry:
+        """Send this task again under the same id, and end this run by raising Retry."""
+        when = {"eta": eta, "countdown": countdown}
+        retry = retrying.send_again(self, args, kwargs, exc, max_retries, when | options)
+        if throw:
+            raise retry
+        return retry
+
+    def update_state(self, task_id: str | None = None, state: str | None = None, meta: Any = None) -> None:
+        """Store a state of the task's own, such as progress."""
+        request = self.request
+        if (task_id := task_id or request.id) and (not request.is_eager or self.store_eager_result):
+            self.backend.store_result(task_id, meta, state or "PROGRESS", request=request)
+
+    def AsyncResult(self, task_id: str) -> "AsyncResult[R]":
+        return self.app.AsyncResult(task_id)
+
+    def before_start(self, task_id: str, args: Any, kwargs: Any) -> None:
+        """Runs in the worker before the function. If it raises, the task fails."""
+
+    def on_success(self, retval: Any, task_id: str, args: Any, kwargs: Any) -> None:
+        """Runs in the worker after the result is stored."""
+
+    def on_failure(self, exc: BaseException, task_id: str, args: Any, kwargs: Any, einfo: Any) -> None:
+        """Runs in the worker after the failure is stored."""
+
+    def on_retry(self, exc: BaseException, task_id: str, args: Any, kwargs: Any, einfo: Any) -> None:
+        """Runs in the worker after a retry is sent."""
+
+    def after_return(self, status: str, retval: Any, task_id: str, args: Any, kwargs: Any, einfo: Any) -> None:
+        """Runs in the worker after `on_success` or `on_failure`."""
+
+    def sending_options(self) -> dict[str, Any]:
+        options = {name: value for name in _SENDING_OPTIONS if (value := getattr(self, name)) is not None}
+        if self.ignore_result:
+            options["ignore_result"] = True
+        return options
+
+    def check_arguments(self, args: Any, kwargs: Any) -> None:
+        """Raise the TypeError that the call would raise in the worker."""
+        args, kwargs = checked_arguments(args, kwargs)
+        shape = (len(args), *kwargs)
+        if shape not in self._good_shapes and self._signature:
+            try:
+                self._signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{self.name}{self._signature}: {error}") from None
+            if len(self._good_shapes) < _SHAPES_REMEMBERED:
+                self._good_shapes.add(shape)
+
+    @cached_property
+    def _good_shapes(self) -> set[tuple[Any, ...]]:
+        return set()
+
+    @cached_property
+    def _signature(self) -> inspect.Signature | None:
+        with suppress(ValueError, TypeError):
+            # A decorator may supply some of the wrapped function's arguments itself.
+            return inspect.signature(self.run, follow_wrapped=False) if type(self).__call__ is Task.__call__ else None
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _task_named, (self.name,)
+
+    def __repr__(self) -> str:
+        return f"<@task: {self.name}>"
+
+
+def _task_named(name: str) -> Task[..., Any]:
+    return get_current_app().tasks[name]
