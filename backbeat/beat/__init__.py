@@ -1,0 +1,38 @@
+"""Beat: which slots are due, claiming each once, and sending it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from backbeat.beat.embedded import EmbeddedService
+    from backbeat.beat.entry import BeatLazyFunc, ScheduleEntry
+    from backbeat.beat.persistent import PersistentScheduler
+    from backbeat.beat.scheduler import Scheduler, SchedulingError
+    from backbeat.beat.service import Service
+
+__all__ = [
+    "BeatLazyFunc",
+    "EmbeddedService",
+    "PersistentScheduler",
+    "ScheduleEntry",
+    "Scheduler",
+    "SchedulingError",
+    "Service",
+]
+
+_HOMES = {
+    "BeatLazyFunc": "entry",
+    "EmbeddedService": "embedded",
+    "PersistentScheduler": "persistent",
+    "ScheduleEntry": "entry",
+    "Scheduler": "scheduler",
+    "SchedulingError": "scheduler",
+    "Service": "service",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'backbeat.beat' has no attribute {name!r}")
+        return getattr(import_module(f"backbeat.beat.{_HOMES[name]}"), name)

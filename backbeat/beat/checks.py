@@ -1,0 +1,100 @@
+"""What is checked about the code's jobs at start-up, so that one faulty job is named and stops no other."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping
+from copy import copy
+from typing import TYPE_CHECKING, Any
+
+from backbeat.beat.declare import jobs_in_code, read_entry, refusal
+from backbeat.beat.entry import ScheduleEntry, evaluated
+from backbeat.exceptions import ImproperlyConfigured
+from backbeat.imports import did_you_mean
+from backbeat.schedules import crontab
+
+if TYPE_CHECKING:
+    from backbeat.app import App
+
+logger = logging.getLogger("backbeat.beat")
+
+CLEAN_UP = "celery.backend_cleanup"
+_MOST_NAMED = 20
+
+
+def default_jobs(app: "App") -> dict[str, Any]:
+    if not app.conf.result_expires or app.backend.supports_autoexpire:
+        return {}
+    return {CLEAN_UP: {"task": CLEAN_UP, "schedule": crontab(0, 4), "options": {"expires": 12 * 3600}}}
+
+
+def make_entry(app: "App", name: str, written: Any, kind: type[ScheduleEntry] = ScheduleEntry) -> ScheduleEntry | None:
+    """The entry that was written as a mapping; None if it is turned off."""
+    if isinstance(written, ScheduleEntry):
+        return _adopt(app, name, written)
+    fields = read_entry(name, written)
+    if fields is None:
+        return None
+    policies = fields.pop("policies")
+    entry = kind(**fields, name=name, app=app)
+    entry.policies = policies
+    return entry
+
+
+def _adopt(app: "App", name: str, entry: ScheduleEntry) -> ScheduleEntry:
+    """Give an entry that was made elsewhere, or unpickled, its app."""
+    entry.app, entry.name = app, entry.name or name
+    if entry.schedule is not None and getattr(entry.schedule, "app", app) is not app:
+        vars(entry)["schedule"] = copy(entry.schedule)
+        entry.schedule.app = app
+    return entry
+
+
+def check_sendable(app: "App", entry: ScheduleEntry) -> None:
+    """Encode the entry's message, without sending it and without calling its lazy arguments."""
+    try:
+        app.prepare(entry.task, *evaluated(entry.args, entry.kwargs, lambda _: None), **(entry.options or {}))
+    except Exception as error:
+        raise refusal(entry.name, f"it cannot be sent: {error}") from None
+
+
+def sound_entries(
+    app: "App", written: Mapping[str, Any], make: Callable[[str, Any], ScheduleEntry | None]
+) -> dict[str, ScheduleEntry]:
+    entries = {}
+    for name, each in written.items():
+        try:
+            if (entry := make(name, each)) is not None:
+                check_sendable(app, entry)
+                entries[name] = entry
+        except ImproperlyConfigured as error:
+            logger.error("%s It will not run; the other jobs will.", error)
+    return entries
+
+
+def entries_in_code(app: "App") -> dict[str, ScheduleEntry]:
+    """The entries that a beat of this app would start with."""
+    written = default_jobs(app) | jobs_in_code(app)
+    return sound_entries(app, written, lambda name, each: make_entry(app, name, each))
+
+
+def warn_of_doubts(app: "App", entries: Mapping[str, ScheduleEntry], supported: Collection[str], by: str) -> None:
+    """Name the jobs that will be sent, but perhaps not as their author meant."""
+    doubts = 0
+    for name, entry in entries.items():
+        if doubts >= _MOST_NAMED:
+            logger.warning("Further warnings about jobs are left out.")
+            return
+        if entry.task not in app.tasks:
+            doubts += 1
+            hint = did_you_mean(entry.task, app.tasks)
+            logger.warning(
+                "The job %r names the task %r, which is not known here; it is sent by name.%s", name, entry.task, hint
+            )
+        policies = {key for key, value in entry.policies.items() if value not in ("allow", "once")}
+        if ignored := sorted(policies.difference(supported)):
+            doubts += 1
+            logger.warning(
+                "The job %r has %s, which %s does not enforce; the default scheduler does.",
+                name,
+                ", ".join(ignored),
+                by,
+            )

@@ -1,0 +1,107 @@
+"""Beat inside another program, as a thread or as a child process."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from backbeat import processes
+from backbeat.beat.service import Service
+from backbeat.exceptions import BackbeatError
+
+if TYPE_CHECKING:
+    from backbeat.app import App
+
+logger = logging.getLogger("backbeat.beat")
+
+_TIME_TO_STOP = 10.0
+
+
+class EmbeddedService:
+    """Runs a `Service`, to which `kwargs` go. `start` returns at once, and may be called again after it has died."""
+
+    def __init__(self, app: "App", max_interval: float | None = None, thread: bool = False, **kwargs: Any) -> None:
+        self.app = app
+        self._in_thread = thread
+        self._options = {"max_interval": max_interval, **kwargs}
+        self.service = Service(app, **self._options)
+        self._runner: Any = None
+        self._progress_at: Any = None
+
+    def start(self) -> None:
+        if self.is_alive():
+            return
+        if self._runner is not None:
+            self.service = Service(self.app, **self._options)
+        if self._in_thread:
+            self._runner = threading.Thread(target=_run, args=(self.service,), name="Beat", daemon=True)
+            self._runner.start()
+            return
+        from billiard.sharedctypes import RawValue
+
+        # The monotonic clock is the machine's, so the child's readings mean the same here.
+        self._progress_at = RawValue("d", time.monotonic())
+        self._runner = processes.start_process(_run_as_process, (self.service, self._progress_at), name="Beat")
+
+    def stop(self) -> None:
+        """Stop beat and wait for it. A process that does not stop in ten seconds is killed."""
+        if not self.is_alive():
+            return
+        if self._in_thread:
+            self.service.stop()
+        else:
+            self._signal(signal.SIGTERM)
+        self.join(_TIME_TO_STOP)
+        if self.is_alive() and not self._in_thread:
+            logger.warning("Beat did not stop in %gs, and is killed. Its state is safe in its store.", _TIME_TO_STOP)
+            self._signal(signal.SIGKILL)
+            self.join()
+
+    terminate = stop
+
+    def join(self, timeout: float | None = None) -> None:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while self.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.005)  # Unlike billiard's own wait, this lets a green pool go on.
+
+    def is_alive(self) -> bool:
+        return self._runner is not None and bool(self._runner.is_alive())
+
+    @property
+    def pid(self) -> int | None:
+        return getattr(self._runner, "pid", None)
+
+    @property
+    def exitcode(self) -> int | None:
+        return getattr(self._runner, "exitcode", None)
+
+    def seconds_since_tick(self) -> float:
+        """How long ago beat last showed that it is not stuck."""
+        if self._progress_at is None:
+            return self.service.seconds_since_tick()
+        return time.monotonic() - float(self._progress_at.value)
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self._runner.pid, number)
+
+
+def _run(service: Service, embedded_process: bool = False) -> bool:
+    try:
+        service.start(embedded_process)
+    except Exception as error:
+        logger.critical("Beat has stopped: %s", error, exc_info=not isinstance(error, BackbeatError))
+        return False
+    return True
+
+
+def _run_as_process(service: Service, progress_at: Any) -> None:
+    service.on_progress = lambda: setattr(progress_at, "value", time.monotonic())
+    signal.signal(signal.SIGTERM, lambda *_: service.stop())
+    processes.set_title(f"backbeat beat: {service.app.main}")
+    service.app.import_modules()
+    sys.exit(0 if _run(service, embedded_process=True) else 1)

@@ -1,0 +1,174 @@
+"""One job, as a scheduler holds it in memory."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
+from datetime import UTC, datetime, timedelta
+from types import MappingProxyType
+from typing import Any, ClassVar, Self
+
+from backbeat.schedules import BaseSchedule, maybe_schedule, schedstate
+
+_EDITABLE = ("task", "schedule", "args", "kwargs", "options", "policies")
+_FIELDS = ("name", "task", "last_run_at", "total_run_count", "schedule", "args", "kwargs", "options", "app")
+
+
+class BeatLazyFunc:
+    """An argument of a job that is worked out anew at each send."""
+
+    def __init__(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self.func = func
+        self.args = args
+        self.kwargs = kwargs
+
+    def __call__(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+    def delay(self) -> Any:
+        return self()
+
+
+def evaluated(
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    evaluate: Callable[[BeatLazyFunc], Any] = lambda lazy: lazy(),
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of one send."""
+    return (
+        [evaluate(value) if isinstance(value, BeatLazyFunc) else value for value in args or ()],
+        {key: evaluate(value) if isinstance(value, BeatLazyFunc) else value for key, value in (kwargs or {}).items()},
+    )
+
+
+class ScheduleEntry:
+    """What to send and when, and how far the job has got."""
+
+    # The defaults are on the class, so that a subclass need not call `__init__`.
+    app: Any = None
+    name: Any = None
+    task: Any = None
+    schedule: Any = None
+    args: Any = None
+    kwargs: Any = None
+    options: Any = None
+    policies: Mapping[str, Any] = MappingProxyType({})
+    last_run_at: Any = None
+    total_run_count = 0
+    #: The `last_run_at` that the entry was made with, if it was given one.
+    given_last_run_at: datetime | None = None
+    #: Counts edits to all entries, so that a scheduler can tell at a glance that there has been none.
+    edits: ClassVar[int] = 0
+
+    def __init__(
+        self,
+        name: str | None = None,
+        task: str | None = None,
+        last_run_at: datetime | None = None,
+        total_run_count: int | None = None,
+        schedule: BaseSchedule | float | timedelta | str | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+        relative: bool = False,
+        app: Any = None,
+    ) -> None:
+        self.app = app
+        self.name = name
+        self.task = task
+        self.args = args
+        self.kwargs = kwargs or {}
+        self.options = options or {}
+        self.schedule = maybe_schedule(schedule, relative, app=app)
+        self.given_last_run_at = last_run_at
+        self.last_run_at = last_run_at or self.default_now()
+        self.total_run_count = total_run_count or 0
+
+    @property
+    def relative(self) -> bool:
+        return bool(getattr(self.schedule, "relative", False))
+
+    def default_now(self) -> datetime:
+        now: datetime = (self.schedule or self.app).now() if self.schedule or self.app else datetime.now(UTC)
+        return now
+
+    _default_now = default_now
+
+    def is_due(self) -> schedstate:
+        if (first := self.first_slot()) is None:
+            return schedstate(*self.schedule.is_due(self.last_run_at))
+        remaining = first.timestamp() - self.default_now().timestamp()
+        return schedstate(False, remaining) if remaining > 0 else schedstate(True, self.schedule.seconds)
+
+    def first_slot(self) -> datetime | None:
+        """When a fixed rate or a fixed delay that has never run is due; None for any other entry."""
+        delay = getattr(self.schedule, "initial_delay", None)
+        if delay is None or self.total_run_count:
+            return None
+        seen: datetime = self.schedule.maybe_make_aware(self.last_run_at)
+        return seen.astimezone(UTC) + timedelta(seconds=delay)
+
+    def _next_instance(self, last_run_at: datetime | None = None) -> Self:
+        """A copy of the entry as it is after one more run."""
+        following = copy(self)
+        vars(following).update(last_run_at=last_run_at or self.default_now(), total_run_count=self.total_run_count + 1)
+        return following
+
+    __next__ = next = _next_instance
+
+    def update(self, other: "ScheduleEntry") -> None:
+        """Take the editable fields of `other`, and keep the run state."""
+        for name in _EDITABLE:
+            setattr(self, name, getattr(other, name))
+
+    def editable_fields_equal(self, other: "ScheduleEntry") -> bool:
+        return all(getattr(self, name) == getattr(other, name) for name in _EDITABLE)
+
+    def __eq__(self, other: object) -> bool:
+        return self.editable_fields_equal(other) if isinstance(other, ScheduleEntry) else NotImplemented
+
+    def __lt__(self, other: object) -> bool:
+        # Any order will do: it only breaks ties between tuples that hold entries.
+        return id(self) < id(other) if isinstance(other, ScheduleEntry) else NotImplemented
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        """The arguments that would make this entry, so that `dict(entry)` works."""
+        return ((name, getattr(self, name)) for name in _FIELDS)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__ and (name in _EDITABLE or name == "last_run_at"):
+            ScheduleEntry.edits += 1
+        super().__setattr__(name, value)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        # An app holds connections and locks. The scheduler that takes the entry gives it one again.
+        return {**vars(self), "app": None, "policies": dict(self.policies)}
+
+    def __repr__(self) -> str:
+        arguments = [*map(repr, self.args or ()), *(f"{key}={value!r}" for key, value in (self.kwargs or {}).items())]
+        return f"<{type(self).__name__}: {self.name} {self.task}({', '.join(arguments)}) {self.schedule!r}>"
+
+
+class Entries(dict[str, ScheduleEntry]):
+    """A schedule that counts its changes, so that noticing one does not take a look at every entry."""
+
+    changes = 0
+
+    def stamp(self) -> tuple[int, int, int]:
+        """Differs from an earlier stamp if this, or any entry, may have changed since."""
+        return id(self), self.changes, ScheduleEntry.edits
+
+
+def _counted(name: str) -> Callable[..., Any]:
+    def method(self: Entries, *args: Any, **kwargs: Any) -> Any:
+        self.changes += 1
+        return getattr(dict, name)(self, *args, **kwargs)
+
+    return method
+
+
+for _name in ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update"):
+    setattr(Entries, _name, _counted(_name))

@@ -1,0 +1,270 @@
+"""`app.schedule`: changing the schedule from any process, while beats run."""
+
+import builtins
+from collections.abc import Callable, Container
+from datetime import date, timedelta
+from itertools import islice
+from typing import Any
+
+from kombu.exceptions import OperationalError
+
+from backbeat.beat import checks, slots
+from backbeat.beat.code import Code, define, read_call
+from backbeat.beat.courier import BrokerAway, Courier
+from backbeat.beat.declare import MODES, refusal
+from backbeat.beat.engine import Engine, announce
+from backbeat.beat.instants import SECOND, moment_of
+from backbeat.beat.lookup import scheduler_class
+from backbeat.beat.node import patience_of
+from backbeat.beat.overview import Overview, read_span
+from backbeat.beat.plan import PAUSED, Plan
+from backbeat.beat.records import Definition, Job, Run, task_id_of
+from backbeat.beat.runs import storable
+from backbeat.beat.timetable import Timetable, stored_schedule
+from backbeat.beat.views import JobInfo, job_info
+from backbeat.exceptions import ImproperlyConfigured
+from backbeat.imports import did_you_mean
+
+_LARGEST_CALL = 64 * 1024
+_YEARS_EXCLUDED = 10
+
+
+class LiveSchedule(Overview):
+    """Each change is whole or not at all, and beats follow it within a second.
+
+    A refusal is an ImproperlyConfigured, which is a ValueError; a store that is away, a StorageError.
+    """
+
+    def add(self, name: str, task: Any, schedule: Any = None, **policies: Any) -> JobInfo:
+        """Add a job, or redefine a live one, which keeps its history and its pause.
+
+        `policies` are the other keys of a `beat_schedule` entry.
+        """
+        self._require_store()
+        code = self._new_code()
+        definition = self._define(name, {"task": task, "schedule": schedule, **policies}, code)
+
+        def attempt() -> Job:
+            now, stored, _ = self._book.read(jobs=[name])
+            job = stored.get(name)
+            is_live = job is not None and job.owner == "live"
+            if not is_live and (self._is_in_code(name) or (job is not None and job.retired_at is None)):
+                raise _owned_by_code(name, "Change it there, or choose another name.")
+            if job is None or not is_live:
+                plan = Plan(self._book.app_name, code.new_job(name, "live", definition, now), now)
+                if job is not None:
+                    plan.edit().revision = job.revision
+                    self._ask_for_install(plan)
+            else:
+                plan = Plan(self._book.app_name, job, now)
+                code.redefine(job, definition, now)
+            job = plan.edit()
+            self._book.commit(plan)
+            return job
+
+        return job_info(self._book.insist(attempt), code)
+
+    def change(self, name: str, **fields: Any) -> JobInfo:
+        """Change some of a live job's fields, as `add` takes them. None puts one back to its default."""
+        code = self._new_code()
+
+        def edit(plan: Plan, job: Job) -> None:
+            if job.owner == "code":
+                raise _owned_by_code(name, "Change it there.")
+            written = _as_written(job.definition)
+            if fields.keys() & {"schedule", *MODES}:
+                written["zone"] = written.pop("schedule").zone
+            code.redefine(job, self._define(name, written | fields, code), plan.now)
+
+        return job_info(self._edit(name, edit).edit(), code)
+
+    def remove(self, name: str) -> None:
+        """Remove a live job. Its history stays, and a run that has been sent goes ahead."""
+
+        def edit(plan: Plan, job: Job) -> None:
+            if job.owner == "code":
+                raise _owned_by_code(name, "Pause it, or take it out of the code.")
+            plan.drop_backlog("the job was removed", asked_for_too=True)
+            plan.delete(job)
+            if name in self._book.release()[1].shadowed:
+                self._ask_for_install(plan)
+
+        self._edit(name, edit)
+
+    def pause(self, name: str, reason: str | None = None) -> None:
+        """Send no more of a job's slots until it is resumed. A run that has been sent goes ahead."""
+        self._edit(name, lambda plan, job: plan.pause(reason and storable(reason)))
+
+    def resume(self, name: str) -> None:
+        """Let a job go on from its next slot. Those that passed meanwhile are recorded as skipped."""
+
+        def edit(plan: Plan, job: Job) -> None:
+            if job.paused_at is None:
+                return
+            job.resumed_at = plan.now
+            if not job.problem and (table := self._timetable(job)) is not None:
+                slots.pass_pause(plan, table)
+            job.paused_at, job.pause_reason, job.failures = None, None, 0
+
+        self._edit(name, edit)
+
+    def run(self, name: str) -> str:
+        """Run a job now, even if it is paused, and return the task's id. If its runs may not overlap, it waits its turn."""
+        chosen: builtins.list[int] = []
+
+        def edit(plan: Plan, job: Job) -> None:
+            if not chosen:  # The same at every try, so that a write whose answer was lost is not made twice.
+                taken = [job.last or 0, *(slot for slot, _ in job.backlog)]
+                chosen.append(max(plan.now, max(taken) + 1))
+                chosen[0] += chosen[0] == job.next
+            elif self._book.read(runs=[task_id_of(plan.app_name, name, chosen[0])]).runs:
+                return
+            self._ask_for(plan, job, chosen)
+
+        self._edit(name, edit)
+        return task_id_of(self._book.app_name, name, chosen[0])
+
+    def backfill(self, name: str, start: date | str, end: date | str) -> builtins.list[str]:
+        """Run the past slots from `start` to `end`, both included, oldest first, and return the tasks' ids.
+
+        A slot whose run has succeeded, or is not over, is left alone.
+        """
+        wanted: builtins.list[int] = []
+
+        def edit(plan: Plan, job: Job) -> None:
+            table = self._timetable(job)
+            if table is None or not table.has_slots:
+                raise refusal(name, "it has no slots that can be worked out here, so it cannot be backfilled")
+            first, last = read_span(start, end, table.zone)
+            if first > plan.now:
+                raise refusal(name, f"a backfill is for the past, and {start} has not come")
+            found = [*islice(table.between(first, min(last, plan.now)), slots.MOST_OWED + 1)]
+            if len(found) > slots.MOST_OWED:
+                raise refusal(name, f"that span holds more than {slots.MOST_OWED} slots; backfill it in parts")
+            ids = {slot: task_id_of(plan.app_name, name, slot) for slot in found}
+            sent = self._book.read(runs=ids.values()).runs
+            wanted[:] = [slot for slot, key in ids.items() if key not in sent or _came_to_nothing(sent[key])]
+            if found and job.next is not None and job.next <= found[-1]:
+                # Beat has not got this far, and must not send these slots as well.
+                outcome, reason = ("missed", "no beat was alive") if job.paused_at is None else ("skipped", PAUSED)
+                slots.pass_until(plan, table, found[0] - 1, outcome, reason)
+                job.move_to(table.after(found[-1]))
+            self._ask_for(plan, job, wanted)
+
+        self._edit(name, edit)
+        return [task_id_of(self._book.app_name, name, slot) for slot in wanted]
+
+    def _ask_for(self, plan: Plan, job: Job, wanted: builtins.list[int]) -> None:
+        waiting = {slot for slot, _ in job.backlog}
+        job.backlog += [(slot, True) for slot in wanted if slot not in waiting]
+        if sum(asked_for for _, asked_for in job.backlog) > slots.MOST_OWED:
+            raise refusal(job.name, f"more than {slots.MOST_OWED} of its runs would be waiting; let some finish first")
+        if (table := self._timetable(job)) is not None:
+            slots.send_backlog(plan, table)
+
+    def _edit(self, name: str, edit: Callable[[Plan, Job], object]) -> Plan:
+        self._require_store()
+
+        def attempt() -> Plan:
+            now, job = self._job(name)
+            plan = Plan(self._book.app_name, job, now)
+            edit(plan, plan.edit())
+            if job.owner == "code" and self._is_unattended():
+                self._ask_for_install(plan)  # It was written as this process's code has it, which may not be beat's.
+            self._book.commit(plan)
+            return plan
+
+        plan = self._book.insist(attempt)
+        if plan.sends:
+            self._send(plan)
+        else:
+            announce(plan.notices)
+        return plan
+
+    def _send(self, plan: Plan) -> None:
+        code, location = self._own_code(), self._location
+        engine = Engine(self._book, code, Courier(self._app, code, location), patience_of(self._app, location))
+        try:
+            failures = [receipt for receipt in engine.carry_out([plan]).values() if isinstance(receipt, Exception)]
+        except BrokerAway as error:
+            failures = [error]
+        if failures:
+            raise OperationalError(
+                f"The run could not be sent ({failures[0]}). It is recorded, and beat will try again."
+            )
+
+    def _ask_for_install(self, plan: Plan) -> None:
+        release = self._book.release()[1]
+        release.installed = False
+        release.retired = [name for name in release.retired if plan.job is None or name != plan.job.name]
+        plan.put(release)
+
+    def _timetable(self, job: Job) -> Timetable | None:
+        """None if the job needs code that this process does not have."""
+        code = self._own_code() if job.owner == "code" else self._new_code()
+        try:
+            return code.timetable(job) if code.can_send(job) else None
+        except ValueError as error:
+            raise refusal(job.name, error) from None
+
+    def _is_in_code(self, name: str) -> bool:
+        return name in self._app.declared_jobs or name in self._app.conf.beat_schedule
+
+    def _require_store(self) -> None:
+        from backbeat.beat.persistent import PersistentScheduler
+
+        if not issubclass(kind := scheduler_class(self._app.conf.beat_scheduler), PersistentScheduler):
+            raise ImproperlyConfigured(
+                f"The scheduler {kind.__name__} does not read the live schedule; the default does."
+            )
+
+    def _define(self, name: str, written: dict[str, Any], code: Code) -> Definition:
+        app, entry = self._app, checks.make_entry(self._app, name, written)
+        if entry is None:
+            raise refusal(name, "a live job cannot be turned off with '-'; pause it")
+        if written.keys() & {"last_run_at", "total_run_count", "name"}:
+            raise refusal(name, "a live job's run state is the store's, and cannot be given")
+        if entry.task not in app.tasks:
+            app.import_modules()
+            app.finalize()
+            if entry.task not in app.tasks:
+                raise refusal(name, f"there is no task {entry.task!r:.200}.{did_you_mean(entry.task[:200], app.tasks)}")
+        if not isinstance(exclude := entry.policies.get("exclude", frozenset()), frozenset):
+            entry.policies = {**entry.policies, "exclude": _listed(exclude, self._clock.now().date())}
+        checks.check_sendable(app, entry)
+        definition = define(entry, code.zone)
+        if definition.schedule is None or definition.call is None:
+            part = "a built-in schedule" if definition.schedule is None else "arguments and options that JSON can hold"
+            raise refusal(name, f"a live job is stored as data, so it needs {part}")
+        if len(definition.call) > _LARGEST_CALL:
+            raise refusal(name, f"its arguments take more than {_LARGEST_CALL // 1024} KiB; pass a key to them instead")
+        return definition
+
+
+def _owned_by_code(name: str, advice: str) -> ImproperlyConfigured:
+    return ImproperlyConfigured(f"The job {name!r} belongs to the code. {advice}")
+
+
+def _came_to_nothing(run: Run) -> bool:
+    return run.stage in ("lost", "closed") and run.outcome != "succeeded"
+
+
+def _listed(calendar: Container[date], today: date) -> frozenset[date]:
+    days = (today + timedelta(days=number) for number in range(-366, 366 * _YEARS_EXCLUDED))
+    return frozenset(day for day in days if day in calendar)
+
+
+def _as_written(definition: Definition) -> dict[str, Any]:
+    written = dict(zip(("args", "kwargs", "options"), read_call(definition), strict=True))
+    return written | {
+        "task": definition.task,
+        "schedule": stored_schedule(definition.schedule or ""),
+        "overlap": None if definition.overlap == "allow" else definition.overlap,
+        "missed": definition.missed,
+        "deadline": definition.deadline / SECOND or None,
+        "jitter": definition.jitter / SECOND,
+        "start_at": definition.start_at and moment_of(definition.start_at),
+        "end_at": definition.end_at and moment_of(definition.end_at),
+        "exclude": definition.exclude,
+        "pause_after_failures": definition.pause_after_failures or None,
+    }

@@ -1,0 +1,294 @@
+"""The scheduler that others extend: Celery's interface, over a schedule in memory."""
+
+import logging
+from collections.abc import Callable, Mapping
+from copy import copy
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from backbeat.beat import checks
+from backbeat.beat.agenda import Agenda, Lookout, due_slot, is_in_season
+from backbeat.beat.declare import jobs_in_code
+from backbeat.beat.entry import Entries, ScheduleEntry, evaluated
+from backbeat.clock import SYSTEM_CLOCK, Clock
+from backbeat.exceptions import BackbeatError, ImproperlyConfigured
+from backbeat.outage import Outage
+from backbeat.schedules import schedstate
+from backbeat.schedules.intervals import IntervalSchedule
+
+if TYPE_CHECKING:
+    from backbeat.app import App
+
+logger = logging.getLogger("backbeat.beat")
+
+_MOST_SENDS_A_TICK = 500
+_PAUSE_AFTER_AN_ERROR = 60.0
+_SHORTEST_SLEEP = 0.001
+
+
+class SchedulingError(BackbeatError):
+    """A job's task could not be sent."""
+
+
+class Scheduler:
+    """Sends each entry's task when it is due. With `lazy`, making one does nothing until `setup_schedule`."""
+
+    Entry = ScheduleEntry
+    #: The longest sleep between ticks, and the longest time between syncs, in seconds.
+    max_interval: float = 300
+    sync_every: float = 180
+    #: Also sync after this many sends.
+    sync_every_tasks: int | None = None
+    #: The policies that this class enforces. An entry that has any other is named in a warning.
+    supported_policies = frozenset({"start_at", "end_at", "exclude"})
+    logger = logger
+
+    _last_sync: float | None = None
+    _tasks_since_sync = 0
+
+    def __init__(
+        self,
+        app: "App",
+        schedule: dict[str, Any] | None = None,
+        max_interval: float | None = None,
+        Producer: Callable[..., Any] | None = None,
+        lazy: bool = False,
+        sync_every_tasks: int | None = None,
+        *,
+        clock: Clock = SYSTEM_CLOCK,
+        **kwargs: Any,
+    ) -> None:
+        self.app = app
+        self.data: dict[str, Any] = Entries() if schedule is None else schedule
+        self.max_interval = max_interval or app.conf.beat_max_loop_interval or self.max_interval
+        self.sync_every_tasks = app.conf.beat_sync_every if sync_every_tasks is None else sync_every_tasks
+        self.Producer = Producer
+        self._clock = clock
+        self._given = list(self.data)
+        self._lookout = Lookout()
+        self._agenda = Agenda()
+        self._unsent: dict[str, ScheduleEntry] = {}
+        self._send_faults: dict[str, Outage] = {}
+        if not lazy:
+            self.setup_schedule()
+
+    # The schedule.
+
+    def get_schedule(self) -> dict[str, ScheduleEntry]:
+        return self.data
+
+    def set_schedule(self, schedule: dict[str, ScheduleEntry]) -> None:
+        self.data = schedule
+
+    schedule: Any = property(lambda self: self.get_schedule(), lambda self, value: self.set_schedule(value))
+
+    def setup_schedule(self) -> None:
+        self.merge_inplace({**{name: self.data[name] for name in self._given}, **jobs_in_code(self.app)})
+        self.install_default_entries(self.schedule)
+
+    def install_default_entries(self, data: Mapping[str, Any]) -> None:
+        """Add the nightly clean-up of results, where the backend does not expire them itself."""
+        self.update_from_dict({name: job for name, job in checks.default_jobs(self.app).items() if name not in data})
+
+    def add(self, **kwargs: Any) -> ScheduleEntry:
+        """Add one entry, or raise ImproperlyConfigured."""
+        entry = self._maybe_entry(kwargs.get("name") or "", kwargs)
+        if entry is None:
+            raise ImproperlyConfigured(f"The job {kwargs['name']!r} is turned off, so it cannot be added.")
+        self.schedule[entry.name] = entry
+        return entry
+
+    def update_from_dict(self, dict_: Mapping[str, Any]) -> None:
+        """Add entries, or replace them whole. A faulty one is logged and left out."""
+        if entries := self._sound_entries(dict_):
+            self.schedule.update(entries)
+
+    def merge_inplace(self, b: Mapping[str, Any]) -> None:
+        """Make the schedule hold just these entries. One that was there keeps its run state."""
+        schedule, entries = self.schedule, self._sound_entries(b)
+        for name in schedule.keys() - entries.keys():
+            del schedule[name]
+        for name, entry in entries.items():
+            if isinstance(schedule.get(name), ScheduleEntry):
+                schedule[name].update(entry)
+            else:
+                schedule[name] = entry
+
+    def _sound_entries(self, written: Mapping[str, Any]) -> dict[str, ScheduleEntry]:
+        entries = checks.sound_entries(self.app, written, self._maybe_entry)
+        checks.warn_of_doubts(self.app, entries, self.supported_policies, type(self).__name__)
+        return entries
+
+    def _maybe_entry(self, name: str, entry: Any) -> ScheduleEntry | None:
+        return checks.make_entry(self.app, name, entry, self.Entry)
+
+    def schedules_equal(self, old_schedules: Mapping[str, Any] | None, new_schedules: Mapping[str, Any] | None) -> bool:
+        if old_schedules is None or new_schedules is None:
+            return old_schedules is new_schedules
+        return old_schedules.keys() == new_schedules.keys() and all(
+            entry.editable_fields_equal(new_schedules[name]) for name, entry in old_schedules.items()
+        )
+
+    # Time passing.
+
+    def tick(self) -> float:
+        """Send what is due, and return how many seconds to sleep; 0 after a send."""
+        schedule = self.schedule
+        if self._lookout.has_changed(schedule, self.schedules_equal):
+            self.populate_heap()
+        self._send_again()
+        now, asked, sent = self._clock.time(), [], False
+        for entry in self._agenda.take(now, _MOST_SENDS_A_TICK):
+            is_due, wait = self._ask(entry)
+            asked_at = self._clock.time()
+            if is_due:
+                entry, sent = self._fire(entry), True
+            # It goes back only at the end, so an entry that always says "ask again now" starves no other.
+            asked.append((asked_at + (0 if is_due else wait), entry))
+        for when, entry in asked:
+            self._agenda.add(when, entry)
+        self._lookout.overlook(schedule)
+        if sent:
+            return 0
+        first = self._agenda.first_time()
+        wait = self.max_interval if first is None else max(first - self._clock.time(), _SHORTEST_SLEEP)
+        return min(wait, self.max_interval, 0.5 if self._unsent else wait)
+
+    def populate_heap(self) -> None:
+        self._agenda = Agenda()
+        for entry in list(self.schedule.values()):
+            is_due, wait = self._ask(entry)
+            self._agenda.add(self._clock.time() + (0 if is_due else wait), entry)
+
+    def is_due(self, entry: ScheduleEntry) -> schedstate:
+        return entry.is_due()
+
+    def adjust(self, n: float | None, drift: float = -0.01) -> float | None:
+        return n + drift if n and n > 0 else n
+
+    def reserve(self, entry: ScheduleEntry) -> ScheduleEntry:
+        """Count a run of the entry, and return the entry that takes its place."""
+        slot, following = due_slot(entry), next(entry)
+        if slot is not None and isinstance(entry.schedule, IntervalSchedule):
+            vars(following)["last_run_at"] = slot  # Counting from the send would let each delay add up.
+        self.schedule[entry.name] = following
+        return following
+
+    def _ask(self, entry: ScheduleEntry) -> tuple[bool, float]:
+        try:
+            is_due, wait = self.is_due(entry)
+            return is_due, self.max_interval if wait is None else float(wait)
+        except Exception:
+            logger.exception("The job %r could not say whether it is due. It will be asked again.", entry.name)
+            return False, _PAUSE_AFTER_AN_ERROR
+
+    def _fire(self, entry: ScheduleEntry) -> ScheduleEntry:
+        slot = due_slot(entry) or entry.default_now()
+        sending = copy(entry)
+        headers = {**((entry.options or {}).get("headers") or {}), "backbeat_slot": slot.isoformat()}
+        vars(sending)["options"] = {**(entry.options or {}), "headers": headers}
+        following = self.reserve(entry)
+        if not entry.policies or is_in_season(entry, slot):
+            self.apply_entry(sending)
+        return following
+
+    # Sending.
+
+    def apply_entry(self, entry: ScheduleEntry, producer: Any = None) -> None:
+        """Send an entry that has been reserved. A failure is logged, and the send is tried again later."""
+        try:
+            self.apply_async(entry, producer=producer, advance=False)
+        except Exception as error:
+            self._note_failure(entry, error)
+        else:
+            logger.info("Sent the job %s (%s)", entry.name, entry.task)
+            self._unsent.pop(entry.name, None)
+            if fault := self._send_faults.pop(entry.name, None):
+                fault.recovered()
+
+    def _note_failure(self, entry: ScheduleEntry, error: Exception) -> None:
+        self._unsent[entry.name] = entry
+        fault = Outage(logger, f"Sending for the job {entry.name!r}", self._clock)
+        self._send_faults.setdefault(entry.name, fault).failed(error)
+
+    def _send_again(self) -> None:
+        for name, entry in list(self._unsent.items()):
+            if name not in self.schedule:
+                del self._unsent[name], self._send_faults[name]
+            elif not self._send_faults[name].pausing:
+                self.apply_entry(entry)
+
+    def apply_async(self, entry: ScheduleEntry, producer: Any = None, advance: bool = True, **kwargs: Any) -> Any:
+        """Send the entry's task, or raise SchedulingError. With `advance`, reserve the entry first."""
+        entry = self.reserve(entry) if advance else entry
+        options = dict(entry.options or {})
+        options["headers"] = {**(options.get("headers") or {}), "celery_beat_task": True}
+        if producer is not None:
+            options["producer"] = producer
+        try:
+            arguments = evaluated(entry.args, entry.kwargs)
+            if (task := self.app.tasks.get(entry.task)) is not None:
+                return task.apply_async(*arguments, **options)
+            return self.send_task(entry.task, *arguments, **options)
+        except Exception as error:
+            raise SchedulingError(f"Could not send the job {entry.name!r}: {error}") from error
+        finally:
+            self._count_sends(1)
+
+    def send_task(self, *args: Any, **kwargs: Any) -> Any:
+        return self.app.send_task(*args, **kwargs)
+
+    @cached_property
+    def connection(self) -> Any:
+        return self.app.connection_for_write()
+
+    @cached_property
+    def producer(self) -> Any:
+        """A producer on a connection of this scheduler's own, for a subclass that wants one."""
+        from kombu import Producer
+
+        return (self.Producer or Producer)(self._ensure_connected())
+
+    def _ensure_connected(self) -> Any:
+        outage = Outage(logger, "The broker", self._clock)
+        retries = self.app.conf.broker_connection_max_retries
+        connection = self.connection.ensure_connection(lambda error, _: outage.failed(error), retries)
+        outage.recovered()
+        return connection
+
+    # Saving.
+
+    def should_sync(self) -> bool:
+        return (
+            self._last_sync is None
+            or self._clock.monotonic() - self._last_sync > self.sync_every
+            or 0 < (self.sync_every_tasks or 0) <= self._tasks_since_sync
+        )
+
+    def _count_sends(self, number: int) -> None:
+        self._tasks_since_sync += number
+        if self.should_sync():
+            self._do_sync()
+
+    def _do_sync(self) -> None:
+        self._last_sync, self._tasks_since_sync = self._clock.monotonic(), 0
+        try:
+            self.sync()
+        except Exception:
+            logger.exception("The schedule could not be saved. It will be tried again.")
+
+    def sync(self) -> None:
+        """Save the entries' run state. Here there is nowhere to save it."""
+
+    def close(self) -> None:
+        try:
+            self.sync()
+        finally:
+            vars(self).pop("producer", None)
+            if (connection := vars(self).pop("connection", None)) is not None:
+                connection.release()
+
+    @property
+    def info(self) -> str:
+        """Lines for the banner."""
+        return ""

@@ -1,0 +1,62 @@
+"""Looking after a schedule file that holds nothing else."""
+
+import logging
+import os
+import sqlite3
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from backbeat.exceptions import StorageError
+from backbeat.storage.sqlite import DamagedFile, Database
+
+logger = logging.getLogger("backbeat.beat")
+
+
+def identity(path: str) -> int | None:
+    """Something that changes when another file takes this one's name; None if there is no file."""
+    try:
+        return os.stat(path).st_ino
+    except (OSError, ValueError):
+        return None
+
+
+def holds_a_schedule(path: str) -> bool:
+    """Whether a beat wrote this file. Asking changes nothing in it."""
+    try:
+        with closing(sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True, timeout=1)) as connection:
+            return bool(connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'backbeat_beat'").fetchall())
+    except (sqlite3.Error, ValueError):
+        return False
+
+
+def set_aside_if_damaged(path: str, empty_is_damaged: bool = False) -> None:
+    """Rename a damaged file, so that a new one takes its place."""
+    if not os.path.isfile(path):
+        return
+    database, examined = Database.at(path), identity(path)
+    database.close()
+    damage = "it is empty" if empty_is_damaged and not os.path.getsize(path) else _damage_in(database)
+    database.close()
+    if damage is None or identity(path) != examined:
+        return
+    aside = f"{path}.damaged-{time.strftime('%Y%m%dT%H%M%S')}"
+    while os.path.exists(aside):
+        aside += "+"
+    try:
+        for suffix in ("-wal", "-shm", ""):
+            with suppress(FileNotFoundError):
+                os.rename(path + suffix, aside + suffix)
+    except OSError as error:
+        raise StorageError(f"{path} is damaged ({damage}), and cannot be set aside: {error.strerror}") from None
+    logger.warning(
+        "The schedule file %s is damaged (%s). It was set aside as %s; jobs start afresh.", path, damage, aside
+    )
+
+
+def _damage_in(database: Database) -> str | None:
+    try:
+        ((verdict,),) = database.query("PRAGMA quick_check(1)")
+    except DamagedFile as error:
+        return str(error.__cause__)
+    return None if verdict == "ok" else " ".join(verdict.split())

@@ -1,0 +1,108 @@
+"""Which store an app's settings name, and who else can see it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from backbeat import urls
+from backbeat.beat.stores.base import Store
+from backbeat.clock import SYSTEM_CLOCK, Clock
+from backbeat.exceptions import ImproperlyConfigured
+from backbeat.storage import sqlite
+
+if TYPE_CHECKING:
+    from backbeat.app import App
+
+#: shared: every node sees the store. elected: each machine has a file, and RabbitMQ picks the one beat that sends.
+#: machine: each machine has a file, and nothing picks. alone: the file was named with -s.
+Mode = Literal["shared", "elected", "machine", "alone"]
+
+_REDIS = ("redis", "rediss", "sentinel", "redis+socket", "socket")
+_POSTGRES = ("postgresql", "postgres")
+_AMQP = ("amqp", "amqps", "pyamqp")
+
+
+@dataclass(frozen=True)
+class Location:
+    url: str
+    mode: Mode = "shared"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether the file holds nothing but beat's state, so that it may be set aside when it is damaged.
+    own_file: bool = False
+    #: Whether every worker that can take a run is sure to reach the store, and so to report on it.
+    hears_workers: bool = True
+
+    @property
+    def path(self) -> str | None:
+        return _path_of(self.url)
+
+    def __str__(self) -> str:
+        return self.path or urls.mask(self.url)
+
+    def open(self, app: "App", name: str | None = None, clock: Clock = SYSTEM_CLOCK) -> Store:
+        """The store of `app`, or of another app's `name`. Nothing is touched until it is used."""
+        name, timeout = name or namespace_of(app), app.conf.broker_timeout
+        if path := self.path:
+            from backbeat.beat.stores.sqlite import SqliteStore
+
+            return SqliteStore(name, sqlite.Database.at(path, timeout, app.conf.embedded_synchronous), clock)
+        if _family(self.url) == "redis":
+            from backbeat.beat.stores.redis import RedisStore
+
+            return RedisStore(name, self.url, timeout, self.options)
+        from backbeat.beat.stores.postgres import PostgresStore
+
+        return PostgresStore(name, self.url, timeout)
+
+
+def namespace_of(app: "App") -> str:
+    return str(app.main or "backbeat")
+
+
+def locate(app: "App", filename: str | None = None) -> Location:
+    """Where a beat keeps its state: in `filename` or the file that the settings name, else with the other beats."""
+    filename = filename or app.conf.beat_schedule_filename
+    if not filename:
+        return locate_shared(app)
+    url, shared = sqlite.url_of(os.path.expanduser(filename)), locate_shared(app)
+    if _path_of(url) == shared.path:
+        return shared
+    return Location(url, "alone", own_file=_is_spare(app, url), hears_workers=_family(app.broker_url) == "sqlite")
+
+
+def locate_shared(app: "App") -> Location:
+    conf, broker = app.conf, app.broker_url
+    if (url := conf.beat_store_url) and not _family(url):
+        raise ImproperlyConfigured(
+            f"beat_store_url is {urls.mask(url)}, but a store is sqlite:///, redis:// or postgresql://."
+        )
+    backend = conf.result_backend or ""
+    if _family(broker) in ("sqlite", "redis") and url in (None, broker):
+        return Location(broker, options=_options(conf.broker_transport_options, conf.broker_use_ssl))
+    if _family(backend) and url in (None, backend):
+        return Location(backend, options=_options(conf.result_backend_transport_options, conf.redis_backend_use_ssl))
+    if url:
+        return Location(url)
+    url = sqlite.url_of(app.embedded_path)
+    return Location(url, "elected" if urls.scheme(broker) in _AMQP else "machine", own_file=True, hears_workers=False)
+
+
+def _family(url: str) -> str | None:
+    scheme = urls.scheme(url).removeprefix("db+")
+    if scheme.partition("+")[0] in _POSTGRES:
+        return "postgres"
+    return "redis" if scheme in _REDIS else "sqlite" if scheme == "sqlite" else None
+
+
+def _path_of(url: str) -> str | None:
+    return os.path.realpath(sqlite.path_of(url)) if _family(url) == "sqlite" else None
+
+
+def _is_spare(app: "App", url: str) -> bool:
+    return _path_of(url) not in (_path_of(app.broker_url), _path_of(app.conf.result_backend or ""))
+
+
+def _options(transport: Mapping[str, Any], tls: object) -> dict[str, Any]:
+    secure = tls if isinstance(tls, dict) else {"ssl_cert_reqs": "required"} if tls else {}
+    return {**transport, **secure}

@@ -1,0 +1,230 @@
+"""`backbeat schedule`: reading and changing the live schedule."""
+
+from collections.abc import Callable
+from datetime import datetime
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from backbeat.cli.context import give, pass_app
+from backbeat.cli.output import json_option, print_json, print_table, printable
+from backbeat.cli.params import JSON_LIST, JSON_OBJECT
+
+if TYPE_CHECKING:
+    from backbeat.app import App
+    from backbeat.beat.live import LiveSchedule
+    from backbeat.beat.views import HistoryRow, JobInfo
+
+Command = Callable[..., None]
+
+_JOB_KEYS = ("name", "task", "schedule", "next", "last", "runs", "paused")
+_ROW_KEYS = ("job", "slot", "outcome", "reason", "task_id", "worker", "started_at", "finished_at")
+_FILE_HELP = "Use the file that beat was given with -s."
+_JOB_OPTIONS = (
+    click.option("--cron", metavar="EXPR", help="Five fields, six, or a macro."),
+    click.option("--fixed-rate", metavar="DURATION", help="From one start to the next."),
+    click.option("--fixed-delay", metavar="DURATION", help="From one run's end to the next start."),
+    click.option("--initial-delay", metavar="DURATION", help="Before the first run."),
+    click.option("--zone", metavar="ZONE", help="By default, the timezone setting."),
+    click.option("--on-gap", metavar="after|skip", help="For a time that the clocks skip."),
+    click.option("--on-fold", metavar="first|second|both", help="For a time that comes twice."),
+    click.option("-a", "--args", type=JSON_LIST, help="Positional arguments."),
+    click.option("-k", "--kwargs", type=JSON_OBJECT, help="Keyword arguments."),
+    click.option("--options", type=JSON_OBJECT, help="Options of each send, as for apply_async."),
+    click.option("--queue", metavar="NAME", help="The queue to send to."),
+    click.option("--overlap", metavar="allow|skip|queue|replace", help="When the last run is still going."),
+    click.option("--missed", metavar="once|skip|all", help="For slots that passed with no beat."),
+    click.option("--deadline", metavar="DURATION", help="A slot later than this is missed."),
+    click.option("--jitter", metavar="DURATION", help="Spread each slot by up to this much."),
+    click.option("--start-at", metavar="ISO", help="No slot before this."),
+    click.option("--end-at", metavar="ISO", help="No slot after this."),
+    click.option("--exclude", metavar="DATE", multiple=True, help="A date with no runs; may be repeated."),
+    click.option("--pause-after-failures", metavar="N", help="Pause after this many failures in a row."),
+)
+
+
+@click.group()
+@click.option("-s", "--schedule", "filename", metavar="FILE", help=_FILE_HELP)
+def schedule(filename: str | None) -> None:
+    """Read and change the schedule."""
+
+
+def _command(name: str) -> Callable[[Command], click.Command]:
+    """A subcommand, whose function is given the app's live schedule."""
+
+    def register(function: Command) -> click.Command:
+        @wraps(function)
+        def with_schedule(app: "App", /, filename: str | None, **parameters: Any) -> None:
+            group = click.get_current_context().parent
+            give(app, beat_schedule_filename=filename or (group.params["filename"] if group else None))
+            app.import_modules()
+            app.finalize()
+            function(app.schedule, **parameters)
+
+        with_file = click.option("-s", "--schedule", "filename", metavar="FILE", help=_FILE_HELP)
+        return schedule.command(name)(with_file(pass_app(with_schedule)))
+
+    return register
+
+
+def _job_options(function: Command) -> Command:
+    for option in reversed(_JOB_OPTIONS):
+        function = option(function)
+    return function
+
+
+@_command("list")
+@click.option("--search", default="", metavar="TEXT", help="Only jobs whose names contain this.")
+@json_option
+def list_jobs(live: "LiveSchedule", search: str, as_json: bool) -> None:
+    """List the jobs, with their next and last runs."""
+    jobs = live.list(search)
+    if as_json:
+        print_json([{key: job[key] for key in _JOB_KEYS} for job in jobs])
+    elif jobs:
+        rows = [(job.name, job.task, job.schedule, _next(job), _time(job.last), job.runs) for job in jobs]
+        print_table(_JOB_KEYS[:-1], rows)
+    else:
+        click.echo("There are no jobs.")
+
+
+@_command("simulate")
+@click.option("--from", "start", required=True, metavar="ISO", help="The start of the span.")
+@click.option("--to", "end", required=True, metavar="ISO", help="Its end, which is included.")
+@json_option
+def simulate(live: "LiveSchedule", start: str, end: str, as_json: bool) -> None:
+    """Show every slot in a span of time, sending nothing."""
+    slots = live.simulate(start, end)
+    if as_json:
+        print_json([{"job": job, "slot": slot} for job, slot in slots])
+    elif slots:
+        print_table(("slot", "job"), [(slot.isoformat(" "), job) for job, slot in slots])
+    else:
+        click.echo("There is no slot in that span.")
+
+
+@_command("add")
+@click.argument("name")
+@click.argument("task")
+@_job_options
+def add(live: "LiveSchedule", name: str, task: str, **options: Any) -> None:
+    """Add a job, or redefine one that was added here."""
+    _show("Saved", live.add(name, task, **_given(options)))
+
+
+@_command("change")
+@click.argument("name")
+@click.option("--task", help="The task to run.")
+@_job_options
+def change(live: "LiveSchedule", name: str, **options: Any) -> None:
+    """Change some fields of a job that was added here."""
+    if not (fields := _given(options)):
+        raise click.UsageError("Say what to change, as in --cron '0 5 * * *'.")
+    _show("Changed", live.change(name, **fields))
+
+
+@_command("remove")
+@click.argument("name")
+def remove(live: "LiveSchedule", name: str) -> None:
+    """Remove a job that was added here."""
+    live.remove(name)
+    click.echo(f"Removed {name}.")
+
+
+@_command("pause")
+@click.argument("name")
+@click.option("--reason", help="Shown by `schedule why`.")
+def pause(live: "LiveSchedule", name: str, reason: str | None) -> None:
+    """Stop sending a job until it is resumed."""
+    live.pause(name, reason)
+    click.echo(f"Paused {name}.")
+
+
+@_command("resume")
+@click.argument("name")
+def resume(live: "LiveSchedule", name: str) -> None:
+    """Let a paused job go on from its next slot."""
+    live.resume(name)
+    _show("Resumed", live.get(name))
+
+
+@_command("run")
+@click.argument("name")
+def run(live: "LiveSchedule", name: str) -> None:
+    """Run a job now, even if it is paused, and print the task's id."""
+    click.echo(live.run(name))
+
+
+@_command("backfill")
+@click.argument("name")
+@click.argument("span", nargs=-1, metavar="[FROM TO]")
+@click.option("--from", "--start", "start", metavar="ISO", help="The start of the span.")
+@click.option("--to", "--end", "end", metavar="ISO", help="Its end, which is included.")
+@json_option
+def backfill(
+    live: "LiveSchedule", name: str, span: tuple[str, ...], start: str | None, end: str | None, as_json: bool
+) -> None:
+    """Run a job's past slots that have not succeeded."""
+    ends = [each for each in (start, *span, end) if each]
+    if len(ends) != 2:
+        raise click.UsageError("Give the span as --from ISO --to ISO.")
+    task_ids = live.backfill(name, *ends)
+    if as_json:
+        print_json(task_ids)
+    else:
+        click.echo(f"Backfilling {len(task_ids)} slot{'s' * (len(task_ids) != 1)} of {name}.")
+
+
+@_command("why")
+@click.argument("name")
+@json_option
+def why(live: "LiveSchedule", name: str, as_json: bool) -> None:
+    """Say what has become of a job, and when it runs next."""
+    answer = live.why(name)
+    if as_json:
+        print_json({"job": name, "why": answer})
+    else:
+        click.echo(printable(answer))
+
+
+@_command("history")
+@click.argument("name", required=False)
+@click.option("-n", "--limit", type=click.IntRange(1, 1_000_000), help="By default, beat_history_per_job rows.")
+@json_option
+def history(live: "LiveSchedule", name: str | None, limit: int | None, as_json: bool) -> None:
+    """Show what became of each slot, newest first."""
+    rows = live.history(name, limit)
+    if as_json:
+        print_json([{key: row[key] for key in _ROW_KEYS + ("until", "count") * (row.count > 1)} for row in rows])
+    elif rows:
+        print_table(("job", "slot", "outcome", "took", "worker", "reason"), map(_history_cells, rows))
+    else:
+        click.echo("There is no history yet.")
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    fields = {key: value for key, value in options.items() if value not in (None, ())}
+    if "exclude" in fields:
+        fields["exclude"] = ",".join(fields["exclude"])
+    if "queue" in fields:
+        fields["options"] = {**fields.get("options", {}), "queue": fields.pop("queue")}
+    return fields
+
+
+def _show(verb: str, job: "JobInfo") -> None:
+    click.echo(f"{verb} {job.name}: {job.schedule}. Next: {_next(job) or 'none'}.")
+
+
+def _next(job: "JobInfo") -> str | None:
+    return "faulty" if job.problem else "paused" if job.paused else _time(job.next)
+
+
+def _history_cells(row: "HistoryRow") -> tuple[object, ...]:
+    took = f"{(row.finished_at - row.started_at).total_seconds():.2f}s" if row.finished_at and row.started_at else None
+    outcome = row.outcome if row.count == 1 else f"{row.outcome} {row.count}, until {_time(row.until)}"
+    return row.job, _time(row.slot), outcome, took, row.worker, row.reason
+
+
+def _time(moment: datetime | None) -> str | None:
+    return moment and moment.isoformat(" ", "seconds")
