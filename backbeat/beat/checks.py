@@ -51,7 +51,10 @@ def _adopt(app: "App", name: str, entry: ScheduleEntry) -> ScheduleEntry:
 def check_sendable(app: "App", entry: ScheduleEntry) -> None:
     """Encode the entry's message, without sending it and without calling its lazy arguments."""
     try:
-        app.prepare(entry.task, *evaluated(entry.args, entry.kwargs, lambda _: None), **(entry.options or {}))
+        arguments = evaluated(entry.args, entry.kwargs, lambda _: None)
+        if (task := app.tasks.get(entry.task)) is not None and task.typing:
+            task.check_arguments(*arguments)
+        app.prepare(entry.task, *arguments, **(entry.options or {}))
     except Exception as error:
         raise refusal(entry.name, f"it cannot be sent: {error}") from None
 

@@ -1,24 +1,23 @@
 """Turning claimed runs into messages, and asking the broker about its queues."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kombu.exceptions import ChannelError
+from kombu.exceptions import OperationalError
 
 from backbeat.beat.code import Code
 from backbeat.beat.entry import evaluated
 from backbeat.beat.instants import moment_of, span
 from backbeat.beat.records import Job, Run
 from backbeat.beat.stores.location import Location, namespace_of
+from backbeat.exceptions import QueueNotFound
 from backbeat.protocol.messages import Outgoing
 
 if TYPE_CHECKING:
     from backbeat.app import App
 
-logger = logging.getLogger("backbeat.beat")
+_NO_RETRY = {"max_retries": 0}
 
 #: For each run's id: how long the broker will hold it back, or why it was not sent.
 Receipts = dict[str, int | Exception]
@@ -68,28 +67,38 @@ class Courier:
                 batch.append(outgoing)
             elif failure := self._try(hooked, call):
                 receipts[run.id] = failure
-        if batch and (failure := self._try(self._publish, batch)):
-            # The broker is there, so it refused something: one queue's fault must not hold up the rest.
+        if batch and self._try(self._publish, batch):
+            # The broker is there. Either a connection had gone stale, or one queue's fault must not hold up the rest.
             for queue in {_queue_of(each) for each in batch}:
                 part = [each for each in batch if _queue_of(each) == queue]
-                if len(part) == len(batch) or (failure := self._try(self._publish, part)):
-                    receipts.update({each.id: failure for each in part if failure})
+                if failure := self._try(self._publish, part):
+                    receipts.update({each.id: failure for each in part})
         return receipts
 
     def check_broker(self) -> None:
         """Raise BrokerAway unless the broker answers."""
-        self._ask(lambda channel: _size(channel, self._app.conf.task_default_queue))
+        queue = self._app.router.declared[0]
+        try:
+            self._app.broker.use(lambda driver: driver.size(queue), _NO_RETRY)
+        except OperationalError as error:
+            raise BrokerAway(str(error.__cause__ or error)) from error
 
     def may_hold(self, queue: str | None) -> bool:
         """Whether a message that nobody has reported on could still be in this queue."""
-        if queue is None:
-            return True
+
+        def look(driver: Any) -> bool:
+            if not driver.size(self._app.router.queue(queue or "")):
+                return False
+            if self._hears_workers or self._app.broker.kind != "amqp":
+                return True
+            # A consumer that cannot report may well have taken it, however long the queue is.
+            with driver.connection.channel() as channel:
+                return not channel.queue_declare(queue=queue, passive=True).consumer_count
+
         try:
-            messages, consumers = self._ask(lambda channel: _size(channel, queue))
-        except BrokerAway:
+            return queue is None or self._app.broker.use(look, _NO_RETRY)
+        except (OperationalError, QueueNotFound):
             return True
-        # A consumer that cannot report may well have taken it, however long the queue is.
-        return bool(messages) and (self._hears_workers or not consumers)
 
     def _call(self, job: Job, run: Run) -> Call:
         args, kwargs, options = self._code.call_of(job)
@@ -117,27 +126,6 @@ class Courier:
             self.check_broker()
             return error
         return None
-
-    def _ask(self, question: Callable[[Any], tuple[int, int]]) -> tuple[int, int]:
-        connection = self._app.connection_for_write()
-        try:
-            connection.ensure_connection(max_retries=0)
-            answer = question(connection.channel())
-        except Exception as error:
-            with suppress(Exception):
-                connection.collect()
-            raise BrokerAway(str(error) or type(error).__name__) from error
-        with suppress(Exception):
-            connection.release()
-        return answer
-
-
-def _size(channel: Any, queue: str) -> tuple[int, int]:
-    try:
-        _, messages, consumers = channel.queue_declare(queue=queue, passive=True)
-    except ChannelError:  # Some transports forget a queue when it is empty.
-        return 0, 0
-    return messages, consumers
 
 
 def _queue_of(outgoing: Outgoing) -> str | None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Protocol
 
+from kombu.exceptions import OperationalError
+
 from backbeat import signals
 from backbeat.beat import runs, slots
 from backbeat.beat.book import BATCH, Book, Reading
@@ -83,7 +85,8 @@ class Engine:
         for job, run in claimed:
             plan, receipt = Plan(self._book.app_name, job, now), receipts[run.id]
             if isinstance(receipt, Exception):
-                runs.not_published(plan, run, _in_words(receipt))
+                is_the_brokers = any(isinstance(each, OperationalError) for each in (receipt, receipt.__cause__))
+                runs.not_published(plan, run, _in_words(receipt), self._patience.in_queue if is_the_brokers else 0)
                 failures += 1
                 if failures <= _MOST_LINES_A_STEP and (run.failed_sends == 1 or run.stage == "lost"):
                     then = "It is given up on" if run.stage == "lost" else "It will be tried again"

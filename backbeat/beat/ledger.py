@@ -127,7 +127,7 @@ class RunLedger:
         location = self._shared if path is None else Location(sqlite.url_of(path), "alone", own_file=True)
         # A file of beat's own may be on another machine, or be set aside and replaced.
         file = (path or self._shared_path) if location.own_file else None
-        identity = files.identity(file) if file else None
+        identity = files.identity(file) if file and not files.is_cut_short(file) else None
         book, known = self._books.get((name, path), (None, None))
         if book is not None and known == identity:
             return book

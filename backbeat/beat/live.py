@@ -109,7 +109,7 @@ class LiveSchedule(Overview):
         self._edit(name, edit)
 
     def run(self, name: str) -> str:
-        """Run a job now, even if it is paused, and return the task's id. If its runs may not overlap, it waits its turn."""
+        """Run a job now, even if it is paused, and return the task's id. If runs may not overlap, it waits its turn."""
         chosen: builtins.list[int] = []
 
         def edit(plan: Plan, job: Job) -> None:

@@ -22,7 +22,7 @@ from backbeat.beat.stores.location import Location, namespace_of
 from backbeat.clock import Clock
 from backbeat.exceptions import StorageError
 from backbeat.outage import Outage
-from backbeat.storage.sqlite import DamagedFile
+from backbeat.storage.sqlite import DamagedFile, Database
 
 if TYPE_CHECKING:
     from backbeat.app import App
@@ -74,8 +74,8 @@ class Node:
             from backbeat.beat.election import HEARTBEAT, Election
 
             self._election = Election(lambda: app.connection_for_write(heartbeat=HEARTBEAT), name, clock)
-        if location.own_file and location.path:
-            files.set_aside_if_damaged(location.path, empty_is_damaged=location.mode == "alone")
+        self._own_file = location.path if location.own_file else None
+        self._replace_damaged_file()
 
     def take(self, entries: Mapping[str, ScheduleEntry]) -> None:
         """Make these the code's schedule. The store learns of it at the next turn."""
@@ -93,9 +93,9 @@ class Node:
             return 0.01
         except StorageError as error:
             self._engine.interrupted("the store could not be reached")
-            if isinstance(error, DamagedFile) and self._location.own_file and self._location.path:
+            if isinstance(error, DamagedFile):
                 with suppress(StorageError):
-                    files.set_aside_if_damaged(self._location.path)
+                    self._replace_damaged_file()
             self._life_sign_at = None
             return min(self._store_outage.failed(error), _STANDBY_SLEEP)
         self._store_outage.recovered()
@@ -104,6 +104,8 @@ class Node:
     def join(self) -> None:
         """Show that this beat is alive, and see to it that the right version of the code's schedule is in force."""
         began = self._clock.monotonic()
+        if self._own_file and files.is_cut_short(self._own_file):
+            self._replace_damaged_file()
         self._now, release = self._membership.show_life(self._sending)
         settled = self._engine.observe(self._now) if self._is_working else True
         self._membership.assert_version(self._now, release, settled)
@@ -116,6 +118,14 @@ class Node:
         if self._election is not None:
             self._election.resign()
         self.book.store.close()
+        if self._own_file:
+            Database.at(self._own_file).close()
+
+    def _replace_damaged_file(self) -> None:
+        if self._own_file:
+            # Where beats share a file, an empty one may be one that another has just created.
+            files.set_aside_if_damaged(self._own_file, empty_is_damaged=self._location.mode == "alone")
+            self.book.store.close()
 
     @property
     def _is_working(self) -> bool:

@@ -39,6 +39,7 @@ class Overview:
     def __init__(self, app: "App", clock: Clock = SYSTEM_CLOCK) -> None:
         self._app = app
         self._clock = clock
+        self._code = self._new_code()
         self._code_as_written: dict[str, Any] | None = None
 
     def list(self, search: str = "", offset: int = 0, limit: int | None = None) -> builtins.list[JobInfo]:
@@ -77,7 +78,7 @@ class Overview:
     def simulate(self, start: date | str, end: date | str) -> builtins.list[tuple[str, datetime]]:
         """Each job and slot from `start` to `end`, both included, in order. Nothing is sent or stored.
 
-        A fixed delay's runs are taken to last no time. Paused jobs, and schedules that only have `is_due`, are left out.
+        A fixed delay's runs last no time here. Paused jobs are left out, as are schedules with only `is_due`.
         """
         code = self._own_code()
         first, last = read_span(start, end, code.zone)

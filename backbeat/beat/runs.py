@@ -10,7 +10,7 @@ from backbeat.beat.records import Run
 Verdict = Literal["run", "done", "later"]
 Ending = Literal["succeeded", "failed", "retry", "lost"]
 
-MOST_FAILED_SENDS = 5
+_LEAST_TRIES = 3
 _LONGEST_REASON = 500
 _LONGEST_BETWEEN_LOOKS = 30 * SECOND
 _REPLACED = "it was ended, to be replaced by a later slot"
@@ -41,12 +41,12 @@ def published(plan: Plan, run: Run, countdown: int, patience: Patience) -> None:
     plan.put(run)
 
 
-def not_published(plan: Plan, run: Run, error: str) -> None:
-    """The broker was there, and still the run could not be sent."""
+def not_published(plan: Plan, run: Run, error: str, keep_trying_for: int) -> None:
+    """The broker was there, and still the run could not be sent. It gets a few tries however short the time."""
     run.failed_sends += 1
     run.reason = f"it could not be sent: {error}"
-    if run.failed_sends < MOST_FAILED_SENDS:
-        run.wake = plan.now + (SECOND << (run.failed_sends - 1))
+    if run.failed_sends < _LEAST_TRIES or plan.now - run.recorded_at < keep_trying_for:
+        run.wake = plan.now + (SECOND << min(run.failed_sends - 1, 5))
         plan.put(run)
     else:
         plan.settle(run, "lost", "failed", run.reason)

@@ -32,7 +32,9 @@ class Watch(NamedTuple):
 def advance(plan: Plan, table: Timetable, active: Mapping[str, Run], watch: Watch) -> None:
     """Account for each of the job's slots that is due. `active` holds the runs that hold it back."""
     job = plan.edit()
-    job.problem = None
+    if job.problem:
+        job.problem = None
+        job.move_to(job.next)
     job.active = [key for key in job.active if key in active]
     send_backlog(plan, table)
     pass_pause(plan, table)

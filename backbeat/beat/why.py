@@ -69,7 +69,8 @@ class Explanation:
             return f"{subject} was sent, but {run.reason}"
         if run.held_until > self._now:
             return f"{subject} was sent, and waits its turn in a worker"
-        return f"{subject} was sent, but no worker has taken it from {f'the queue {run.queue!r}' if run.queue else 'its queue'}"
+        queue = f"the queue {run.queue!r}" if run.queue else "its queue"
+        return f"{subject} was sent, but no worker has taken it from {queue}"
 
     def _future(self) -> str:
         job, upcoming = self._job, self._info.next

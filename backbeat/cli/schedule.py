@@ -227,4 +227,4 @@ def _history_cells(row: "HistoryRow") -> tuple[object, ...]:
 
 
 def _time(moment: datetime | None) -> str | None:
-    return moment and moment.isoformat(" ", "seconds")
+    return None if moment is None else moment.isoformat(" ", "seconds")

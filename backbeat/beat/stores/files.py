@@ -12,6 +12,8 @@ from backbeat.storage.sqlite import DamagedFile, Database
 
 logger = logging.getLogger("backbeat.beat")
 
+_SMALLEST_PAGE = 512
+
 
 def identity(path: str) -> int | None:
     """Something that changes when another file takes this one's name; None if there is no file."""
@@ -21,8 +23,19 @@ def identity(path: str) -> int | None:
         return None
 
 
+def is_cut_short(path: str) -> bool:
+    """Whether the file is empty or ends within a page. SQLite does not notice while its log has the pages."""
+    try:
+        size = os.stat(path).st_size
+    except OSError:
+        return False
+    return not size or size % _SMALLEST_PAGE > 0
+
+
 def holds_a_schedule(path: str) -> bool:
     """Whether a beat wrote this file. Asking changes nothing in it."""
+    if is_cut_short(path):
+        return False
     try:
         with closing(sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True, timeout=1)) as connection:
             return bool(connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'backbeat_beat'").fetchall())
@@ -35,8 +48,11 @@ def set_aside_if_damaged(path: str, empty_is_damaged: bool = False) -> None:
     if not os.path.isfile(path):
         return
     database, examined = Database.at(path), identity(path)
-    database.close()
-    damage = "it is empty" if empty_is_damaged and not os.path.getsize(path) else _damage_in(database)
+    if is_cut_short(path) and (empty_is_damaged or os.path.getsize(path)):
+        damage: str | None = "it is cut short, or is not a database"
+    else:
+        database.close()
+        damage = _damage_in(database)
     database.close()
     if damage is None or identity(path) != examined:
         return

@@ -57,7 +57,8 @@ class Location:
 
 
 def namespace_of(app: "App") -> str:
-    return str(app.main or "backbeat")
+    """What keeps an app's records apart from another's: its name, or for want of one, its module's."""
+    return app.main or os.path.basename(app.embedded_path).removesuffix(".backbeat.db")
 
 
 def locate(app: "App", filename: str | None = None) -> Location:

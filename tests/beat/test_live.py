@@ -1,0 +1,213 @@
+"""`app.schedule`: changing jobs, and asking what became of them."""
+
+from datetime import date, timedelta
+
+import pytest
+
+from backbeat.beat import BeatLazyFunc
+from backbeat.beat.stores.location import locate
+from backbeat.exceptions import ImproperlyConfigured
+from backbeat.schedules import crontab
+from tests.beat.world import START, seconds
+
+HOUR = 3600
+
+
+def test_a_job_is_added_changed_and_removed_while_beat_runs(world):
+    world.start()
+    world.live.add("job", world.app.tasks["work"], "2s", args=[START], jitter=0)
+    world.run_for(2)
+    assert world.live.change("job", fixed_rate=3, kwargs={"a": 1}).schedule == "every 3 seconds"
+    world.run_for(3)
+    world.live.remove("job")
+    world.run_for(9)
+    assert [(sent.second, sent.args, sent.kwargs) for sent in world.work()] == [
+        (2, [START], {}),
+        (5, [START], {"a": 1}),
+    ]
+    assert (world.live.list(), world.history()) == ([], [(2, "succeeded", 1), (5, "succeeded", 1)])
+
+
+def test_a_live_job_survives_a_restart_and_adding_it_again_changes_nothing(world):
+    for _ in range(2):
+        world.start()
+        world.live.add("job", "work", fixed_rate=5)
+        world.tick()
+        world.run_for(3)
+        world.stop()
+    assert seconds(world.take()) == [0, 5]
+
+
+def test_a_pause_is_one_row_and_run_works_during_it(world):
+    world.start_one(fixed_rate=2)
+    world.work()
+    world.live.pause("job", "stocktaking")
+    world.run_for(7)
+    assert world.live.why("job") == "job has been paused since 2027-01-04 00:00:00+00:00, as stocktaking."
+    assert [world.live.run("job")] == [message.id for message in world.work()]
+    world.live.resume("job")
+    world.run_for(1)
+    assert world.history() == [(0, "succeeded", 1), (2, "skipped", 3), (7, "succeeded", 1), (8, "sent", 1)]
+
+
+def test_a_job_in_the_code_can_be_listed_paused_and_run_before_any_beat(world):
+    world.make_app({"job": {"cron": "0 4 * * *"}})
+    assert [(job["name"], job.next, job.runs) for job in world.live.list()] == [("job", START + timedelta(hours=4), 0)]
+    world.live.pause("job")
+    assert [world.live.run("job")] == [message.id for message in world.work()]
+    world.start_one(cron="0 4 * * *")
+    world.jump(5 * HOUR)
+    assert world.take() == []
+
+
+def test_with_no_beat_alive_the_list_follows_the_code(world):
+    world.start({"kept": {"schedule": 5}, "gone": {"schedule": 5}})
+    world.live.add("live", "work", 5)
+    world.make_app({"kept": {"schedule": 60}, "new": {"schedule": 5}})
+    assert [job.name for job in world.live.list()] == ["gone", "kept", "live"]
+    world.stop()
+    assert [job.name for job in world.live.list()] == ["kept", "live", "new"]
+    assert (world.live.get("kept").schedule, world.live.count()) == ("every minute", 3)
+
+
+def test_run_waits_its_turn_where_runs_may_not_overlap(world):
+    world.start_one(fixed_rate=HOUR, overlap="skip")
+    (first,) = world.take()
+    ids = [world.live.run("job"), world.live.run("job")]
+    assert world.take() == []
+    world.end(first)
+    for task_id in ids:
+        world.tick()
+        assert [message.id for message in world.work()] == [task_id]
+
+
+@pytest.mark.parametrize("timing", [{"cron": "0 * * * *"}, {"schedule": HOUR}])
+def test_backfill_runs_the_slots_that_have_not_succeeded(world, timing):
+    world.start_one(**timing)
+    for outcome in ("succeeded", "failed"):
+        world.jump(HOUR)
+        world.work(outcome)
+    ids = world.live.backfill("job", "2027-01-03T23:00", START + timedelta(days=1))
+    assert [(sent.id, sent.second / HOUR) for sent in world.work()] == list(zip(ids, [-1, 0, 2], strict=True))
+    assert world.live.backfill("job", "2027-01-03T23:00", START + timedelta(days=1)) == []
+
+
+def test_beat_does_not_repeat_what_was_backfilled_while_it_was_away(world):
+    world.start_one(cron="0 * * * *")
+    world.stop()
+    world.clock.advance(4.5 * HOUR)
+    world.live.backfill("job", START + timedelta(hours=3), date(2027, 1, 4))
+    world.work()
+    world.start_one(cron="0 * * * *")
+    assert world.history() == [(HOUR, "missed", 2), (3 * HOUR, "succeeded", 1), (4 * HOUR, "succeeded", 1)]
+
+
+class Own(crontab):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda live: live.pause("nigthly"), "no job 'nigthly'. Did you mean 'nightly'"),
+        (lambda live: live.history("\0"), "no job"),
+        (lambda live: live.add("a", "wrok", 5), "no task 'wrok'. Did you mean 'work'"),
+        (lambda live: live.add("a", "work", 5, overlap="never"), "overlap: expected one of"),
+        (lambda live: live.add("a", "work", 5, jiter=1), "Did you mean 'jitter'"),
+        (lambda live: live.add("a", "work", "0 0 31 2 *"), "never exists"),
+        (lambda live: live.add("a", "work", Own()), "built-in schedule"),
+        (lambda live: live.add("a", "work", 5, args=[BeatLazyFunc(int)]), "JSON"),
+        (lambda live: live.add("a", "work", 5, args=["x" * 70_000]), "64 KiB"),
+        (lambda live: live.add("a", "work", 5, start_at="2028-01-01", end_at="2027-01-01"), "before its start_at"),
+        (lambda live: live.add("a" * 201, "work", 5), "1 to 200 characters"),
+        (lambda live: live.add("nightly", "work", 5), "belongs to the code"),
+        (lambda live: live.change("nightly", jitter=5), "belongs to the code"),
+        (lambda live: live.remove("nightly"), "Pause it"),
+        (lambda live: live.backfill("nightly", "1990-01-01", "2027-01-01"), "more than 1000 slots"),
+        (lambda live: live.backfill("nightly", "2027-01-02", "2027-01-01"), "before it starts"),
+        (lambda live: live.backfill("nightly", "2028-01-01", "2028-02-01"), "for the past"),
+        (lambda live: live.simulate("yesterday", "2027-01-01"), "is not a time"),
+    ],
+)
+def test_a_refusal_says_why_and_changes_nothing(world, change, cause):
+    world.start({"nightly": {"cron": "0 4 * * *"}})
+    before = world.live.list()
+    with pytest.raises(ImproperlyConfigured, match=cause):
+        change(world.live)
+    assert (world.live.list(), world.live.history(), world.take()) == (before, [], [])
+
+
+def test_a_calendar_given_to_a_live_job_is_stored_as_its_dates(world):
+    class Tuesdays:
+        def __contains__(self, day):
+            return day.weekday() == 1
+
+    world.start()
+    assert world.live.add("job", "work", "@daily", exclude=Tuesdays()).next == START + timedelta(days=2)
+
+
+def test_why_follows_a_job_through_its_troubles(world):
+    def why():
+        return world.live.why("job").replace("2027-01-04 00:", "").replace("+00:00", "")
+
+    world.start_one(schedule=10, overlap="skip")
+    assert why() == "job: it has not run yet; it is not due until 00:10."
+    world.run_for(10)
+    assert "the run of 00:10 was sent, but no worker has taken it from the queue 'celery'" in why()
+    (first,) = world.take()
+    world.begin(first)
+    world.run_for(10, renewing=[first])
+    assert why() == (
+        "job: the slot of 00:20 was skipped, as the last run was still going; "
+        "the run of 00:10 has been running on w1 since 00:10; it is not due until 00:30."
+    )
+    world.end(first)
+    world.run_for(10)
+    world.work("failed", KeyError("\ud800sku"))
+    assert "the run of 00:30 failed on w1: KeyError: " in why()
+    world.stop()
+    world.clock.advance(35)
+    assert why().endswith("it has been due since 00:40, and is being missed as no beat is alive (since 00:30).")
+    world.start_one(schedule=10, overlap="skip")
+    world.work()
+    assert "before that, 2 slots from 00:40 to 00:50 were missed, as no beat was alive" in why()
+
+
+def test_simulating_lists_every_slot_and_stores_nothing(world):
+    jobs = {"cron": {"cron": "0 1 * * *", "zone": "Europe/Berlin"}, "rate": {"fixed_rate": "20h"}}
+    world.make_app(jobs | {"number": {"schedule": "13h"}, "delay": {"fixed_delay": "30h"}})
+    slots = world.live.simulate("2030-01-01T00:00Z", "2030-01-02T00:00Z")
+    assert [(job, slot.isoformat(timespec="hours")[8:]) for job, slot in slots] == [
+        ("cron", "01T01+01:00"),
+        ("delay", "01T00+00:00"),
+        ("rate", "01T00+00:00"),
+        ("number", "01T13+00:00"),
+        ("rate", "01T20+00:00"),
+        ("cron", "02T01+01:00"),
+    ]
+    assert (world.take(), world.live.history()) == ([], [])
+
+
+def test_many_jobs_are_searched_and_paged_and_sent_in_batches(world):
+    beat = world.start({f"tenant-{n:04}": {"cron": "* * * * *"} for n in range(1200)})
+    assert [job.name for job in world.live.list("T-01", offset=98, limit=5)] == ["tenant-0198", "tenant-0199"]
+    world.clock.advance(60)
+    assert [beat.tick() > 0 for _ in range(4)] == [False, False, False, True]
+    assert len({message.id for message in world.take()}) == 1200
+
+
+@pytest.mark.parametrize(
+    ("settings", "place", "mode"),
+    [
+        ({}, "shop.backbeat.db", "shared"),
+        ({"broker_url": "redis://:pw@a.invalid", "result_backend": "postgresql://b.invalid"}, "**@a.invalid", "shared"),
+        ({"broker_url": "amqp://a.invalid", "result_backend": "postgresql://b.invalid"}, "b.invalid", "shared"),
+        ({"broker_url": "redis://a.invalid", "beat_store_url": "redis://c.invalid"}, "c.invalid", "shared"),
+        ({"broker_url": "amqp://a.invalid"}, "shop.backbeat.db", "elected"),
+        ({"broker_url": "memory://"}, "shop.backbeat.db", "machine"),
+        ({"broker_url": "amqp://a.invalid", "beat_schedule_filename": "mine"}, "mine", "alone"),
+    ],
+)
+def test_which_store_is_used(world, settings, place, mode):
+    location = locate(world.make_app(**settings))
+    assert (str(location).endswith(place), location.mode) == (True, mode)
