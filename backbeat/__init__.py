@@ -4,6 +4,7 @@ Importing this package loads nothing else, so that gevent and eventlet can patch
 standard library before kombu sees it.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,9 @@ _HOMES = {
     "current_task": "backbeat.app.current",
     "shared_task": "backbeat.app.registry",
 }
+
+if "_BACKBEAT_PATCH" in os.environ:  # Set by a worker that restarts itself to be patched; see `patching`.
+    import_module("backbeat.patching").patch(os.environ.pop("_BACKBEAT_PATCH"))
 
 if not TYPE_CHECKING:
 

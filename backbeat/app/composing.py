@@ -152,8 +152,8 @@ def _encode(
         ) from None
     if len(body) > conf.task_max_message_size:
         raise EncodeError(
-            f"The arguments of {name} take {len(body)} bytes, and task_max_message_size is {conf.task_max_message_size}. "
-            "Store the data elsewhere and pass its name, or raise that setting."
+            f"The arguments of {name} take {len(body)} bytes, and task_max_message_size is "
+            f"{conf.task_max_message_size}. Store the data elsewhere and pass its name, or raise that setting."
         )
     if method := options.get("compression") or conf.task_compression:
         body, headers["compression"] = bodies.compress(body, method)

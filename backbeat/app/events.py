@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("backbeat.events")
 
+_UNHEARD = logging.Logger("backbeat.unheard", logging.CRITICAL + 1)
 _MOST_BUFFERED = 10_000
 
 
@@ -32,7 +33,9 @@ class EventDispatcher:
     `groups` says which of the two built-in kinds, "worker" and "task", are sent. Other kinds always are.
     """
 
-    def __init__(self, app: "App", hostname: str | None = None, groups: Collection[str] | None = None) -> None:
+    def __init__(
+        self, app: "App", hostname: str | None = None, groups: Collection[str] | None = None, quiet: bool = False
+    ) -> None:
         self.app = app
         self.hostname = hostname or socket.gethostname()
         self.groups = None if groups is None else set(groups)
@@ -40,7 +43,7 @@ class EventDispatcher:
         self._exchange = event_exchange(app)
         self._buffer: deque[dict[str, Any]] = deque(maxlen=_MOST_BUFFERED)
         self._drivers = Lender(self._connect, app.broker.driver_class.abandon, limit=1)
-        self.outage = Outage(logger, f"Sending events to {app.broker}")
+        self.outage = Outage(_UNHEARD if quiet else logger, f"Sending events to {app.broker}")
 
     def wants(self, group: str) -> bool:
         return self.enabled and (self.groups is None or group in self.groups)
@@ -60,9 +63,9 @@ class EventDispatcher:
         if self._buffer:
             self._publish([self._buffer.popleft() for _ in range(len(self._buffer))], "task.multi")
 
-    def close(self) -> None:
+    def close(self, gently: bool = True) -> None:
         for driver in self._drivers.take_idle():
-            driver.abandon() if self.outage.failures else driver.close()
+            driver.close() if gently else driver.abandon()
 
     def _event(self, type: str, fields: dict[str, Any]) -> dict[str, Any]:
         return {

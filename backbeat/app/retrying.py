@@ -14,6 +14,11 @@ from backbeat.exceptions import MaxRetriesExceededError, Retry, TaskPredicate
 if TYPE_CHECKING:
     from backbeat.app.task import Task
 
+_KEPT_AS_THEY_ARE = (
+    "chain", "chord", "shadow", "expires", "reply_to", "ignore_result", "replaced_task_nesting", "stamped_headers",
+    "stamps",
+)  # fmt: skip
+
 
 def send_again(
     task: "Task[..., Any]", args: Any, kwargs: Any, exc: BaseException | None, most: int | None, options: dict[str, Any]
@@ -65,11 +70,6 @@ def same_options(request: Request, changes: dict[str, Any]) -> dict[str, Any]:
         options |= {"exchange": "", "routing_key": request.queue}
     options |= changes | {"headers": request.headers | changes.get("headers", {})}
     return {name: value for name, value in options.items() if value is not None}
-
-
-_KEPT_AS_THEY_ARE = (
-    "chain", "chord", "shadow", "expires", "reply_to", "ignore_result", "replaced_task_nesting", "stamped_headers", "stamps",
-)  # fmt: skip
 
 
 def after_automatic_retry(task: "Task[..., Any]", error: BaseException) -> BaseException:

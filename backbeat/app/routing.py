@@ -2,13 +2,14 @@
 
 import fnmatch
 import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from kombu import Exchange, Queue
 
 from backbeat.conf import Settings
-from backbeat.exceptions import ImproperlyConfigured, QueueNotFound
+from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured, QueueNotFound
 from backbeat.imports import did_you_mean, resolve
 from backbeat.protocol.messages import Route
 
@@ -44,6 +45,18 @@ class Router:
             arguments = _of_type(self._conf.task_create_missing_queue_type)
             self._known[name] = self._completed(Queue(name, Exchange(name), name, queue_arguments=arguments))
         return self._known[name]
+
+    def select(self, chosen: list[str], excluded: list[str]) -> list[Any]:
+        """The queues that `-Q` and `-X` leave."""
+        try:
+            queues = [self.queue(name) for name in dict.fromkeys(chosen)] or self.declared
+        except (QueueNotFound, ValueError) as error:
+            raise ImproperlyConfigured(error.args[0]) from None
+        if idle := sorted(set(excluded) - {queue.alias or queue.name for queue in queues}):
+            warnings.warn(f"-X has no effect on {', '.join(idle)}, which is not among the queues.", BackbeatWarning, 2)
+        if left := [queue for queue in queues if (queue.alias or queue.name) not in excluded]:
+            return left
+        raise ImproperlyConfigured("-X excludes every queue. Name the ones that you want with -Q.")
 
     def options_for(self, name: str, args: Any, kwargs: Any, options: dict[str, Any], task: Any) -> dict[str, Any]:
         """`options`, over those of the first rule that answers."""

@@ -98,6 +98,13 @@ class Runner:
         """This run has ended without an outcome, and its message will be delivered again."""
         self._tell_beat(self._request(order), "lost", None)
 
+    def arguments_of(self, message: Message) -> tuple[Any, dict[str, Any]]:
+        """Empty if the message cannot be decoded."""
+        try:
+            return bodies.decode_call(message, self._accepted, self._largest)[:2]
+        except _BAD_MESSAGE:
+            return (), {}
+
     def _request(self, order: Order) -> Request:
         request = Request(order[0][0], order[0][4])
         request.hostname, request.queue, request.deaths, request.timelimit = (

@@ -19,7 +19,7 @@ from backbeat.exceptions import Ignore, Reject, Retry, TaskRevokedError
 from backbeat.protocol import bodies
 from backbeat.protocol.failures import brief
 from backbeat.protocol.messages import new_id
-from backbeat.protocol.runs import Abort
+from backbeat.protocol.runs import Abandon, Abort
 from backbeat.result import EagerResult
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Run:
 
                     value = run_to_end(value)
         except BaseException as error:
-            if self.request.is_eager and not isinstance(error, Exception):
+            if isinstance(error, Abandon) or (self.request.is_eager and not isinstance(error, Exception)):
                 raise
             self.end_with_error(error)
         else:

@@ -42,6 +42,8 @@ class Blueprint(Generic[Parent]):
         self.graph: Graph = arrange(self.name, [*self.default_steps, *(steps or ())], outer.graph if outer else ())
         self.on_start, self.on_close, self.on_stopped = on_start, on_close, on_stopped
         self.stop_timeout = stop_timeout
+        #: The labels of steps to leave out, whatever they say themselves.
+        self.disabled: Collection[str] = ()
         self.state: int | None = None
         #: Every step in start order; those that `include_if` let in; those that run now.
         self.order: list[Step[Parent]] = []
@@ -57,7 +59,7 @@ class Blueprint(Generic[Parent]):
                 self.order.append(step_class(parent, **options))
         for step in self.order:
             with _naming(step.label, "create"):
-                if step.include_if(parent):
+                if step.label not in self.disabled and step.include_if(parent):
                     step.obj = step.create(parent)
                     self.included.append(step)
         return self
@@ -133,7 +135,8 @@ class Blueprint(Generic[Parent]):
     def _wind_down(self, step: Step[Parent], phase: str, parent: Parent) -> None:
         if getattr(type(step), phase) is getattr(Step, phase) and phase != "terminate":
             return
-        if not call_within(self.stop_timeout, partial(self._call_logging_errors, step, phase, parent)):
+        seconds = step.stop_timeout or self.stop_timeout
+        if not call_within(seconds, partial(self._call_logging_errors, step, phase, parent)):
             logger.error(
                 "The step %s did not finish %s within %gs, and is left behind.",
                 step.label,

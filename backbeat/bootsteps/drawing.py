@@ -53,6 +53,8 @@ def as_dot(applied: Iterable[Applied]) -> str:
 
 
 def _reason(blueprint: Blueprint[Any], step: Step[Any], parent: Any) -> str:
+    if step.label in blueprint.disabled:
+        return "disabled by name"
     if step in blueprint.included:
         return step.reason(parent) or "enabled"
     return step.reason(parent) or ("its include_if declined" if step.enabled else "disabled")

@@ -17,7 +17,7 @@ def call_within(seconds: float | None, call: Callable[[], object]) -> bool:
 
     The main thread makes the call itself, because what a step opened may belong to that thread.
     """
-    if seconds is None:
+    if seconds is None or seconds == float("inf"):
         call()
         return True
     if threading.current_thread() is threading.main_thread() and not green_library():

@@ -35,6 +35,8 @@ class Step(Generic[Parent]):
     #: The name of the only blueprint that this step works in.
     belongs_to: str | None = None
     enabled = True
+    #: Seconds that this step may take to stop, in place of the blueprint's `stop_timeout`; may be infinite.
+    stop_timeout: float | None = None
     #: Says, in a graph, that `include_if` may leave the step out.
     conditional = False
     #: What `create` returned.
@@ -105,6 +107,7 @@ class StartStopStep(Step[Parent]):
 class ConsumerStep(StartStopStep[Parent]):
     """Runs kombu consumers on a channel of the parent's `connection`, anew on each connection."""
 
+    belongs_to = "consumer"
     consumers: Collection[Any] = ()
     _channel: Any = None
 

@@ -1,6 +1,8 @@
 """An app's broker: connections for whoever asks, and sends that either succeed or raise."""
 
+import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -19,6 +21,8 @@ from backbeat.storage.lending import Lender
 T = TypeVar("T")
 
 _MOST_A_SEND = 1000
+_PLUMBING = sys.stdlib_module_names | {"gevent", "eventlet"}
+_CLIENTS = ("amqp", "kombu", "redis", "pymongo", "backbeat.brokers", "backbeat.storage")
 
 
 class Broker:
@@ -48,6 +52,14 @@ class Broker:
 
     def __str__(self) -> str:
         return urls.mask(self.url)
+
+    def is_at_fault(self, error: BaseException) -> bool:
+        """Whether `error` came from the broker, and not from a user's code that happens to raise the same kind."""
+        if not isinstance(error, self.errors) or isinstance(error, KeyError):
+            return False
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        innermost = next((name for name in reversed(modules) if name.partition(".")[0] not in _PLUMBING), "")
+        return type(error).__module__ != "builtins" or innermost.startswith(_CLIENTS)
 
     def connection(self, **overrides: Any) -> Connection:
         return make_connection(self.url, self.conf, **overrides)

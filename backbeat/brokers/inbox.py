@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from backbeat.loop import Loop
 from backbeat.protocol.deliveries import Delivery, Fate
+from backbeat.storage.lending import Lender
 
 if TYPE_CHECKING:
     from backbeat.brokers.broker import Broker
@@ -76,5 +77,5 @@ class Inbox(ABC):
         """The connection is ending, or has ended. Fates that are unreported wait for the next."""
         self.driver = None
 
-    def keep_alive(self, driver: Any) -> None:  # noqa: B027
-        """Renew leases through another connection. Called from another thread while the loop is held up."""
+    def keep_alive(self, drivers: Lender[Any]) -> None:  # noqa: B027
+        """Renew leases through a connection from `drivers`. Called from another thread while the loop is held up."""

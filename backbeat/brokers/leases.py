@@ -18,6 +18,7 @@ from backbeat.exceptions import StorageError
 from backbeat.protocol import envelopes
 from backbeat.protocol.deliveries import UNREADABLE, DeadLetter, Delivery, Fate
 from backbeat.protocol.messages import Outgoing, new_id
+from backbeat.storage.lending import Lender
 
 logger = logging.getLogger("backbeat.broker")
 
@@ -218,10 +219,10 @@ class LeasedInbox(Inbox):
                 delivery.fate = Fate.LOST
             self.on_loss()
 
-    def keep_alive(self, driver: Any) -> None:
-        if time.monotonic() - self._renewed_at > 1.5 * self._renew_every:
+    def keep_alive(self, drivers: Lender[Any]) -> None:
+        if self._held and time.monotonic() - self._renewed_at > 1.5 * self._renew_every:
             asked_at = time.monotonic()
-            driver.channel.queues.renew(self._holder, list(self.queues), False)
+            drivers.use(lambda driver: driver.channel.queues.renew(self._holder, list(self.queues), False))
             self._renewed_at = asked_at
 
     def close(self) -> None:

@@ -17,6 +17,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 class PollingInbox(Inbox):
     """Such transports have no leases and no delays: what is held, or not yet due, lives in this process."""
 
+    _channel: Any = None
+
     def open(self, driver: Any, queues: Sequence[Any]) -> None:
         super().open(driver, queues)
         self._channel = driver.connection.channel()
@@ -72,6 +74,8 @@ class PollingInbox(Inbox):
             self._come_due.append(Delivery(delayed.tag, delayed.queue, delayed.message, delayed.deaths))
 
     def close(self) -> None:
-        self.driver.connection.maybe_close_channel(self._channel)
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            self.driver.connection.maybe_close_channel(channel)
         super().close()
         self.on_loss()

@@ -38,6 +38,8 @@ class Delivery:
     #: Readings of the monotonic clock.
     queued_at: float = 0.0
     started_at: float = 0.0
+    #: Whether its rate limit has given it a turn.
+    has_turn: bool = False
     #: The process that runs it.
     pid: int | None = None
 

@@ -23,3 +23,7 @@ TERMINATED = "terminated"
 
 class Abort(BaseException):
     """Thrown into a task to end it, past any `except Exception`. Its argument is the error to record."""
+
+
+class Abandon(BaseException):
+    """Thrown into a task to end it with nothing recorded, because its message is going back to the broker."""

@@ -1,14 +1,16 @@
-"""What every timer shares: kombu's heap of entries, made safe for threads and free of drift."""
+"""What every timer shares: the interface of kombu's, safe for threads and free of drift.
+
+kombu is not imported here: it would add 10 MB to a program that only schedules local jobs.
+"""
 
 import heapq
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from itertools import count
-from typing import Any
-
-from kombu.asynchronous import timer as kombu_timer
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
 
 from backbeat import native
 from backbeat.durations import to_seconds
@@ -17,19 +19,31 @@ logger = logging.getLogger("backbeat.timer")
 
 _serial_numbers = count()
 _FEWEST_WORTH_COMPACTING = 1024
+_NO_KEYWORDS: Mapping[str, Any] = MappingProxyType({})
 
 
-class Entry(kombu_timer.Entry):
+class Entry:
     """One call in waiting. Entries due at the same instant fire in the order they were made."""
 
-    __slots__ = ("period", "serial")
+    __slots__ = ("__weakref__", "args", "canceled", "fun", "kwargs", "period", "serial")
 
     def __init__(
         self, fun: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> None:
-        super().__init__(fun, args, kwargs)
+        self.fun, self.args, self.kwargs = fun, args or (), kwargs or _NO_KEYWORDS
+        self.canceled = False
         self.serial = next(_serial_numbers)
         self.period = 0.0
+
+    def __call__(self) -> Any:
+        return self.fun(*self.args, **self.kwargs)
+
+    def cancel(self) -> None:
+        self.canceled = True
+
+    @property
+    def cancelled(self) -> bool:
+        return self.canceled
 
     def __lt__(self, other: "Entry") -> bool:
         return self.serial < other.serial
@@ -41,15 +55,22 @@ class Entry(kombu_timer.Entry):
 _Entry = Entry
 
 
-class BaseTimer(kombu_timer.Timer):
+class Scheduled(NamedTuple):
+    eta: float
+    priority: int
+    entry: Entry
+
+
+class BaseTimer:
     """A heap of entries. Whoever owns it calls `fire_due`, and is told through `wake` when to look again.
 
-    Any thread may add or cancel an entry. `call_at`, `call_after` and `cancel` are kombu's.
+    Any thread may add or cancel an entry.
     """
 
     Entry = Entry
     #: Exceptions that pass through `fire_due` rather than being logged.
     propagate: tuple[type[BaseException], ...] = ()
+    on_error: Callable[[BaseException], object] | None = None
 
     def __init__(
         self,
@@ -57,7 +78,9 @@ class BaseTimer(kombu_timer.Timer):
         on_error: Callable[[BaseException], object] | None = None,
         on_tick: Callable[[float], object] | None = None,
     ) -> None:
-        super().__init__(max_interval=max_interval, on_error=on_error)
+        self.max_interval = float(max_interval or 2)
+        self.on_error = on_error or self.on_error
+        self._queue: list[Scheduled] = []
         self.on_tick = on_tick
         self._lock = native.original("_thread", "RLock")()
         self._compact_at = _FEWEST_WORTH_COMPACTING
@@ -65,8 +88,53 @@ class BaseTimer(kombu_timer.Timer):
     def __bool__(self) -> bool:
         return True  # kombu's timer is falsy while it is empty.
 
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    @property
+    def queue(self) -> list[Scheduled]:
+        """The entries in the order that they are due."""
+        with self._lock:
+            return sorted(self._queue)
+
+    @property
+    def schedule(self) -> Self:
+        return self
+
+    def stop(self) -> None:
+        self.clear()
+
+    def cancel(self, tref: _Entry) -> None:
+        tref.cancel()
+
     def wake(self) -> None:
         """An entry has become the earliest."""
+
+    def call_at(
+        self,
+        eta: float | datetime,
+        fun: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
+    ) -> _Entry:
+        return self.enter_at(Entry(fun, args, kwargs), eta, priority)
+
+    def call_after(
+        self,
+        secs: float | timedelta,
+        fun: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
+    ) -> _Entry:
+        return self.enter_after(secs, Entry(fun, args, kwargs), priority)
 
     def call_repeatedly(
         self,
@@ -90,16 +158,18 @@ class BaseTimer(kombu_timer.Timer):
     def enter_at(self, entry: _Entry, eta: float | datetime | None = None, priority: int = 0) -> _Entry:
         """`eta` is a datetime (naive means UTC), or a reading of `time.monotonic()` or of `time.time()`."""
         wall, now = time.time(), time.monotonic()
-        if isinstance(eta, int | float) and abs(eta - wall) < abs(eta - now):
+        if isinstance(eta, datetime):
+            eta = now + max((eta if eta.tzinfo else eta.replace(tzinfo=UTC)).timestamp() - wall, 0)
+        elif eta is not None and abs(eta - wall) < abs(eta - now):
             eta += now - wall
-        return self._enter(now if eta is None else kombu_timer.to_timestamp(eta), priority, entry)
+        return self._enter(now if eta is None else eta, priority, entry)
 
     def _enter(self, eta: float, priority: int, entry: _Entry) -> _Entry:
         with self._lock:
             if len(self._queue) >= self._compact_at:
                 self._queue[:] = sorted(each for each in self._queue if not each.entry.canceled)
                 self._compact_at = max(2 * len(self._queue), _FEWEST_WORTH_COMPACTING)
-            heapq.heappush(self._queue, kombu_timer.scheduled(eta, priority, entry))
+            heapq.heappush(self._queue, Scheduled(eta, priority, entry))
             earliest = self._queue[0].entry is entry
         if earliest:
             self.wake()
@@ -138,7 +208,8 @@ class BaseTimer(kombu_timer.Timer):
 
     def _report(self, entry: _Entry, error: BaseException) -> None:
         try:
-            if self.handle_error(error):
+            if self.on_error:
+                self.on_error(error)
                 return
         except Exception:
             logger.exception("The timer's on_error raised")

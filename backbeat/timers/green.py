@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from kombu.asynchronous import timer as kombu_timer
+
 from backbeat.native import Bell
 from backbeat.timers.base import BaseTimer
 
 
-class _GreenTimer(BaseTimer):
+class _GreenTimer(BaseTimer, kombu_timer.Timer):  # type: ignore[misc]
     """One greenlet sleeps on a pipe until the next entry, so that a native thread can wake it too."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

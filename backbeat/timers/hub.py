@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from kombu import asynchronous
+from kombu.asynchronous import timer as kombu_timer
 
 from backbeat.timers.base import BaseTimer
 
 
-class Timer(BaseTimer):
+class Timer(BaseTimer, kombu_timer.Timer):  # type: ignore[misc]
     """Fired by whichever loop has `adopt`ed it, on that loop's thread."""
 
     _wake_loop: Callable[[], object] | None = None
@@ -33,9 +34,6 @@ class Timer(BaseTimer):
         if self.on_tick:
             self.on_tick(pause)
         return pause
-
-    def stop(self) -> None:
-        self.clear()
 
 
 class Hub(asynchronous.Hub):

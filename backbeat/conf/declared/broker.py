@@ -36,7 +36,7 @@ class BrokerSettings:
         optional(whole(0)), None, "Failed connections in a row after which a worker exits. By default it never does."
     )
     broker_heartbeat = Setting(
-        optional(duration), 10, "The AMQP heartbeat interval: RabbitMQ takes back a silent worker's tasks after two."
+        optional(duration), 6, "The AMQP heartbeat interval: RabbitMQ takes back a silent worker's tasks after two."
     )
     broker_pool_limit = Setting(optional(whole(0)), 10, "The most connections that one process sends tasks on.")
     accept_content = Setting(names, ["json"], "Serialisers, or content types, that a worker will decode.")

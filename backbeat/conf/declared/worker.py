@@ -8,7 +8,11 @@ class WorkerSettings:
     worker_pool = Setting(
         class_or_name, "prefork", "`prefork`, `threads`, `solo`, `gevent`, `eventlet`, `asyncio`, or a class."
     )
-    worker_concurrency = Setting(optional(whole(0, 100_000)), None, "Tasks run at once. By default, one for each CPU.")
+    worker_concurrency = Setting(
+        optional(whole(0, 100_000)),
+        None,
+        "Tasks run at once. By default one for each CPU, or 100 on a green or asyncio pool.",
+    )
     worker_pool_start_method = Setting(
         optional(choice("fork", "spawn", "forkserver")),
         None,
@@ -25,6 +29,7 @@ class WorkerSettings:
     worker_max_memory_per_child = Setting(
         optional(whole(1)), None, "Replace a prefork child once it has held this many KiB."
     )
+    worker_autoscale_keepalive = Setting(period, 30, "How long `--autoscale` keeps slots that it does not need.")
     worker_disable_rate_limits = Setting(boolean, False, "Ignore every `rate_limit`.")
     worker_timer = Setting(optional(class_or_name), None, "The timer's class, wherever no Hub runs.")
     worker_timer_precision = Setting(period, 1, "The longest that the timer sleeps.")

@@ -1,0 +1,63 @@
+"""`backbeat dead`."""
+
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+import click
+
+from backbeat.cli.context import pass_app
+from backbeat.cli.output import json_option, print_json, print_table, printable
+
+if TYPE_CHECKING:
+    from backbeat.app.app import App
+
+
+@click.group()
+def dead() -> None:
+    """List, retry or drop the messages that were parked."""
+
+
+@dead.command("list")
+@click.option("--limit", type=click.IntRange(1), default=1000, show_default=True)
+@json_option
+@pass_app
+def list_letters(app: "App", limit: int, as_json: bool) -> None:
+    """List them, oldest first. The JSON includes each whole message."""
+    letters = app.dead_letters.list(limit)
+    rows = [
+        each._asdict()
+        | {
+            "parked_at": datetime.fromtimestamp(round(each.parked_at), UTC),
+            "message": each.message.decode(errors="backslashreplace"),
+        }
+        for each in letters
+    ]
+    columns = ("id", "task", "queue", "deliveries", "parked_at", "reason")
+    if as_json:
+        print_json(rows)
+    elif rows:
+        print_table(columns, ([row[column] for column in columns] for row in rows))
+    else:
+        click.echo("No dead letters.")
+    if len(letters) == limit and (total := app.dead_letters.count()) > limit:
+        click.echo(f"These are the first {limit} of {total}; raise --limit for more.", err=True)
+
+
+@dead.command()
+@click.argument("ids", nargs=-1, required=True, metavar="ID...")
+@pass_app
+def retry(app: "App", ids: tuple[str, ...]) -> None:
+    """Put them back on their queues."""
+    for each in ids:
+        app.dead_letters.retry(each)
+        click.echo(f"Sent {printable(each)} again.")
+
+
+@dead.command()
+@click.argument("ids", nargs=-1, required=True, metavar="ID...")
+@pass_app
+def drop(app: "App", ids: tuple[str, ...]) -> None:
+    """Delete them for good."""
+    for each in ids:
+        app.dead_letters.drop(each)
+        click.echo(f"Dropped {printable(each)}.")

@@ -1,0 +1,86 @@
+"""`backbeat call`, `result` and `purge`."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from backbeat import states
+from backbeat.cli.context import UserOptionsCommand, invocation, pass_app
+from backbeat.cli.output import json_option, print_json
+from backbeat.cli.params import DURATION, JSON_LIST, JSON_OBJECT
+from backbeat.conf import kinds
+from backbeat.exceptions import ImproperlyConfigured, QueueNotFound
+from backbeat.imports import did_you_mean
+
+if TYPE_CHECKING:
+    from backbeat.app.app import App
+
+
+@click.command(cls=UserOptionsCommand)
+@click.argument("name")
+@click.option("-a", "--args", type=JSON_LIST, help="Positional arguments, as a JSON list.")
+@click.option("-k", "--kwargs", type=JSON_OBJECT, help="Keyword arguments, as a JSON object.")
+@click.option("--eta", metavar="ISO", help="Run it at this time.")
+@click.option("--countdown", type=DURATION, help="Run it after this long.")
+@click.option("--expires", metavar="ISO|DURATION", help="Do not run it later than this.")
+@click.option("--queue")
+@click.option("--exchange")
+@click.option("--routing-key")
+@click.option("--priority", type=click.IntRange(0, 255))
+@click.option("--serializer")
+@json_option
+@pass_app
+def call(app: "App", name: str, args: Any, kwargs: Any, as_json: bool, **options: Any) -> None:
+    """Send a task, and print its id."""
+    task = app.tasks.get(name)
+    if task is None and invocation().has_app:
+        click.echo(
+            f"Warning: this app has no task {name!r}; sending it anyway.{did_you_mean(name, app.tasks)}", err=True
+        )
+    try:
+        if task is not None and task.typing:
+            task.check_arguments(args, kwargs)
+        sent = app.send_task(name, args, kwargs, task_type=task, **options)
+    except (TypeError, ValueError, QueueNotFound) as error:
+        raise ImproperlyConfigured(error.args[0]) from None
+    print_json({"id": sent.id}) if as_json else click.echo(sent.id)
+
+
+@click.command(cls=UserOptionsCommand)
+@click.argument("task_id", metavar="ID")
+@click.option("--timeout", type=DURATION, help="Give up after this long. By default, wait for the task.")
+@click.option("--traceback", "show_traceback", is_flag=True, help="Print its traceback instead.")
+@json_option
+@pass_app
+def result(app: "App", task_id: str, timeout: float | None, show_traceback: bool, as_json: bool) -> None:
+    """Wait for a task, and print its result. Exits with 1 if the task failed."""
+    outcome = app.AsyncResult(task_id)
+    if timeout is None and not outcome.ready():
+        click.echo(f"Task {task_id} is {outcome.state}; waiting for it.", err=True)
+    value = outcome.get(timeout, propagate=False)
+    failed = outcome.state in states.PROPAGATE_STATES
+    if as_json:
+        shown = repr(value) if failed else value
+        print_json({"id": task_id, "state": outcome.state, "result": shown, "traceback": outcome.traceback})
+    elif show_traceback:
+        click.echo(outcome.traceback)
+    else:
+        click.echo(f"{outcome.state}: {value!r}" if failed else value, err=failed)
+    sys.exit(int(failed and not show_traceback))
+
+
+@click.command(cls=UserOptionsCommand)
+@click.option("-f", "--force", is_flag=True, help="Do not ask first.")
+@click.option("-Q", "--queues", default="", metavar="A,B", help="These queues, in place of the app's.")
+@click.option("-X", "--exclude-queues", default="", metavar="A,B", help="But not these.")
+@json_option
+@pass_app
+def purge(app: "App", force: bool, queues: str, exclude_queues: str, as_json: bool) -> None:
+    """Delete the tasks that wait on the app's queues."""
+    chosen = app.router.select(kinds.names(queues), kinds.names(exclude_queues))
+    names = ", ".join(queue.name for queue in chosen)
+    if not force:
+        click.confirm(f"Delete every task that waits on {names}? This cannot be undone.", abort=True, err=True)
+    removed = app.broker.use(lambda driver: {queue.name: driver.purge(queue) for queue in chosen})
+    print_json(removed) if as_json else click.echo(f"Purged {sum(removed.values())} messages from {names}.")

@@ -1,0 +1,114 @@
+"""`backbeat worker`."""
+
+import logging
+import os
+import sys
+import threading
+from typing import Any
+
+import click
+
+from backbeat import native, patching
+from backbeat.cli.context import UserOptionsCommand, give, give_trailing, invocation
+from backbeat.cli.params import DURATION, Parsed
+from backbeat.conf import kinds
+
+logger = logging.getLogger("backbeat.worker")
+
+_AS_SETTINGS = {
+    "pool": "worker_pool",
+    "concurrency": "worker_concurrency",
+    "task_events": "worker_send_task_events",
+    "schedule": "beat_schedule_filename",
+    "scheduler": "beat_scheduler",
+    "prefetch_multiplier": "worker_prefetch_multiplier",
+    "disable_prefetch": "worker_disable_prefetch",
+    "time_limit": "task_time_limit",
+    "soft_time_limit": "task_soft_time_limit",
+    "max_tasks_per_child": "worker_max_tasks_per_child",
+    "max_memory_per_child": "worker_max_memory_per_child",
+}
+
+
+def _max_and_min(text: str) -> tuple[int, int]:
+    most, _, least = text.partition(",")
+    return kinds.whole(1)(most), kinds.whole(0)(least or "0")
+
+
+@click.command(cls=UserOptionsCommand, user_options="worker")
+@click.option("-B", "--beat", is_flag=True, help="Run the schedule too. Any number of workers may.")
+@click.option(
+    "-P", "--pool", metavar="POOL", help="prefork (default), threads, solo, gevent, eventlet, asyncio, or a class."
+)
+@click.option("-c", "--concurrency", type=click.IntRange(0), help="Tasks run at once.")
+@click.option("--autoscale", type=Parsed("max,min", _max_and_min), help="Let the concurrency follow the load.")
+@click.option("-Q", "--queues", multiple=True, metavar="A,B", help="Consume these queues.")
+@click.option("-X", "--exclude-queues", multiple=True, metavar="A,B", help="Do not consume these.")
+@click.option("-I", "--include", multiple=True, metavar="A,B", help="Import these modules too.")
+@click.option("-n", "--hostname", metavar="NAME@HOST", help="The node's name; %h is this host.")
+@click.option("-l", "--loglevel", default="warning", metavar="LEVEL", help="debug, info, warning (default) or error.")
+@click.option("-f", "--logfile", metavar="FILE", help="Log here, not to standard error.")
+@click.option("--pidfile", metavar="FILE", help="Keep the process id in this file.")
+@click.option("-E", "--task-events", "--events", is_flag=True, default=None, help="Send task events, for monitors.")
+@click.option("-s", "--schedule", "--schedule-filename", metavar="FILE", help="Keep beat's state in a file of its own.")
+@click.option("-S", "--scheduler", metavar="CLASS", help="Beat's scheduler.")
+@click.option("--heartbeat-interval", type=Parsed("duration", kinds.period), help="Between heartbeats; 2s by default.")
+@click.option("--without-heartbeat", is_flag=True, help="Send no heartbeats.")
+@click.option("--prefetch-multiplier", type=click.IntRange(0), help="The most tasks held for each slot.")
+@click.option("--disable-prefetch", is_flag=True, default=None, help="Hold only the tasks that run.")
+@click.option("--time-limit", type=DURATION, help="End a task after this long.")
+@click.option("--soft-time-limit", type=DURATION, help="Raise SoftTimeLimitExceeded in a task after this long.")
+@click.option("--max-tasks-per-child", type=click.IntRange(1), help="Replace a child after this many tasks.")
+@click.option(
+    "--max-memory-per-child", type=click.IntRange(1), metavar="KIB", help="Replace a child that grew to this."
+)
+@click.option("--purge", "--discard", is_flag=True, help="First delete every task that waits on its queues.")
+@click.option("--without-gossip", is_flag=True, help="Accepted: a Backbeat worker never gossips.")
+@click.option("--without-mingle", is_flag=True, help="Accepted: a Backbeat worker never waits for others.")
+@click.option("-O", "--optimization", type=click.Choice(["fair", "default"]), help="Accepted: it is always fair.")
+@click.argument("settings", nargs=-1, metavar="[-- SETTING=VALUE ...]")
+def worker(
+    settings: tuple[str, ...], include: tuple[str, ...], pidfile: str | None, purge: bool, **options: Any
+) -> None:
+    """Run tasks, and with -B the schedule too."""
+    from backbeat.pools import pool_class
+    from backbeat.processes import PidFile, set_title
+    from backbeat.worker.banner import banner
+    from backbeat.worker.names import file_name, node_name
+    from backbeat.worker.worker import Worker
+
+    given = invocation()
+    app = given.app
+    give(app, **{setting: options.pop(flag) for flag, setting in _AS_SETTINGS.items()})
+    give(app, include=[*app.conf.include, *kinds.names(",".join(include))] if include else None)
+    give_trailing(app, settings)
+    if (library := pool_class(app.conf.worker_pool).green) and not native.green_library():
+        patching.restart_patched(library, given.first_folder)
+    node = options["hostname"] = node_name(options["hostname"])
+    options |= {name: ",".join(options[name]) for name in ("queues", "exclude_queues")}
+    app.import_modules()  # Their receivers of the logging signals must be connected first.
+    app.setup_logging(options["loglevel"], file_name(options["logfile"], node))
+    with PidFile(file_name(pidfile, node)):
+        instance = Worker(app, **options)
+        with instance.handling_signals():
+            set_title(f"backbeat worker {node} ({app.main})")
+            if not given.quiet:
+                click.echo(banner(instance))
+            if purge:
+                removed = app.broker.use(lambda driver: sum(map(driver.purge, instance.queues)))
+                logger.warning("Purged %d waiting tasks.", removed)
+            status = instance.start()
+    app.close()
+    _exit(status)
+
+
+def _exit(status: int) -> None:
+    """An abandoned task, or a step that was left behind, may have a thread that Python would wait for."""
+    lingering = [each for each in threading.enumerate() if not each.daemon and each is not threading.current_thread()]
+    for thread in lingering:
+        thread.join(1 / len(lingering))
+    if any(thread.is_alive() for thread in lingering):
+        logging.shutdown()
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)

@@ -1,0 +1,212 @@
+"""What every pool does: keep a line of deliveries, watch their time limits, and report to the loop."""
+
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextlib import AbstractContextManager, suppress
+from typing import Any, ClassVar, Protocol
+
+from billiard.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
+
+from backbeat.conf import Settings
+from backbeat.exceptions import TaskRevokedError
+from backbeat.loop import Loop
+from backbeat.protocol.deliveries import Delivery
+from backbeat.protocol.runs import DIED, Abandon, Abort, Order, Report
+
+logger = logging.getLogger("backbeat.pool")
+
+
+class Runner(Protocol):
+    """Runs tasks for a pool. It can be pickled."""
+
+    def enter_process(self) -> None: ...
+    def leave_process(self) -> None: ...
+    def is_async(self, name: str) -> bool: ...
+    def run(self, order: Order, guard: AbstractContextManager[Any]) -> Report: ...
+    async def arun(self, order: Order, guarded: Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]) -> Report: ...
+
+
+class Guard:
+    """Open while a task's own code runs. At any other time an exception thrown in would spoil the bookkeeping."""
+
+    open = False
+
+    def __enter__(self) -> None:
+        self.open = True
+
+    def __exit__(self, *_: object) -> None:
+        self.open = False
+
+
+class BasePool:
+    """Only `execute` may be called off the loop's thread.
+
+    The least that a subclass defines is `launch`, which has `execute` called somewhere else.
+    """
+
+    #: The worker's timer where no Hub runs: a class, or its dotted name.
+    Timer: ClassVar[Any] = "backbeat.timers.timer2:Timer"
+    #: The library that must patch the process first, if any.
+    green: ClassVar[str | None] = None
+    #: Whether tasks run in other processes, and so leave the worker's own threads alone.
+    isolates_tasks: ClassVar[bool] = False
+    #: The tasks that `throw` cannot reach, in words; None if it reaches all.
+    cannot_interrupt: ClassVar[str | None] = "any task"
+    default_concurrency: ClassVar[int | None] = None
+
+    def __init__(
+        self,
+        concurrency: int,
+        runner: Runner,
+        loop: Loop,
+        conf: Settings,
+        on_report: Callable[[Delivery, Report], None],
+    ) -> None:
+        self.concurrency = concurrency
+        self.runner = runner
+        self.loop = loop
+        self.conf = conf
+        self.on_report = on_report
+        #: Set while task events are on, and then called, on any thread, as each task starts.
+        self.on_start: Callable[[Delivery], None] | None = None
+        self.waiting: deque[Delivery] = deque()
+        #: Each with the timer entries of its limits.
+        self.running: dict[Delivery, tuple[Any, ...]] = {}
+        self._finished: deque[tuple[Delivery, Report]] = deque()
+        self._collecting = False
+        self._launched = 0
+
+    @property
+    def slots(self) -> int:
+        """How many tasks could be running now."""
+        return self.concurrency
+
+    def start(self) -> None:
+        self.runner.enter_process()
+
+    def host(self, run_loop: Callable[[], None]) -> None:
+        """Run the worker's loop to its end. Called on the worker's main thread."""
+        run_loop()
+
+    def submit(self, deliveries: Iterable[Delivery]) -> None:
+        self.waiting.extend(deliveries)
+        self.feed()
+
+    def feed(self) -> None:
+        """Start what there is room for."""
+        while self.waiting and self._launched < self.concurrency:
+            self._launched += 1
+            self.launch(self.waiting.popleft())
+
+    def launch(self, delivery: Delivery) -> None:
+        raise NotImplementedError(f"The pool {type(self).__name__} must define launch(delivery).")
+
+    def execute(self, delivery: Delivery, guard: AbstractContextManager[Any] | None = None) -> None:
+        """Run a delivery's task here, and report it to the loop."""
+        self.mark_started(delivery, os.getpid())
+        try:
+            report = self.runner.run(self.order_for(delivery), guard or Guard())
+        except Abandon:
+            return
+        except Exception as error:
+            report = report_of_fault(error)
+        self.finish(delivery, report)
+
+    def finish(self, delivery: Delivery, report: Report) -> None:
+        self._finished.append((delivery, report))
+        if not self._collecting:
+            self._collecting = True
+            self.loop.call_soon(self._collect)
+
+    def _collect(self) -> None:
+        self._collecting = False
+        while self._finished:
+            self._launched -= 1
+            self.mark_ended(*self._finished.popleft())
+        self.feed()
+
+    def rebalance(self) -> None:
+        """Called every few milliseconds while deliveries wait: move those that are stuck behind a long task."""
+
+    def recall(self) -> list[Delivery]:
+        """Take back every delivery that has not started."""
+        recalled = []
+        with suppress(IndexError):
+            while True:
+                recalled.append(self.waiting.popleft())
+        return recalled
+
+    def order_for(self, delivery: Delivery) -> Order:
+        limits = delivery.hard_limit, delivery.soft_limit
+        return tuple(delivery.message), delivery.queue, delivery.deaths, *limits, self.on_start is not None
+
+    def mark_started(self, delivery: Delivery, pid: int) -> None:
+        delivery.started_at, delivery.pid = time.monotonic(), pid
+        self.running[delivery] = ()
+        if delivery.soft_limit or delivery.hard_limit:
+            limits = ((delivery.soft_limit, False), (delivery.hard_limit, True))
+            after = self.loop.timer.call_after
+            self.running[delivery] = tuple(after(s, self._on_limit, (delivery, s, hard)) for s, hard in limits if s)
+        if self.on_start:
+            self.on_start(delivery)
+
+    def mark_ended(self, delivery: Delivery, report: Report) -> None:
+        if delivery not in self.running:
+            return  # It was given up at a cold shutdown.
+        for entry in self.running.pop(delivery):
+            if not entry.canceled and report[1] > entry.args[1] and not self.isolates_tasks:  # It held up the loop.
+                _log_overrun(*entry.args)
+            entry.cancel()
+        self.on_report(delivery, report)
+
+    def _on_limit(self, delivery: Delivery, seconds: float, hard: bool) -> None:
+        for entry in self.running.get(delivery, ()):
+            if entry.args[2] == hard:
+                entry.cancel()
+                if not (self.time_out(delivery) if hard else self.throw(delivery, SoftTimeLimitExceeded(seconds))):
+                    _log_overrun(delivery, seconds, hard)
+
+    def throw(self, delivery: Delivery, error: BaseException) -> bool:
+        """Raise `error` inside a running task. False if this pool cannot."""
+        return False
+
+    def time_out(self, delivery: Delivery) -> bool:
+        return self.throw(delivery, Abort(TimeLimitExceeded(delivery.hard_limit)))
+
+    def terminate_task(self, delivery: Delivery, signum: int) -> bool:
+        """End a running task, which is then recorded as revoked. False if this pool cannot."""
+        return self.throw(delivery, Abort(TaskRevokedError("terminated")))
+
+    def resize(self, concurrency: int) -> None:
+        """Running tasks are never disturbed."""
+        self.concurrency = concurrency
+        self.feed()
+
+    def abandon(self) -> None:
+        """For a cold shutdown: end the running tasks where that is possible, and report none of them."""
+        for delivery in list(self.running):
+            self.throw(delivery, Abandon())
+        self.running.clear()
+
+    def stop(self) -> None:
+        """Called when nothing runs."""
+        self.runner.leave_process()
+
+    def info(self) -> dict[str, Any]:
+        return {"implementation": f"{type(self).__module__}:{type(self).__name__}", "max-concurrency": self.concurrency}
+
+
+def report_of_fault(error: Exception) -> Report:
+    """A run whose outcome could not be recorded counts as a death: it is tried again, and in the end parked."""
+    logger.error("A task's outcome could not be recorded", exc_info=error)
+    return DIED, 0.0, f"its outcome could not be recorded: {error!r}", ""
+
+
+def _log_overrun(delivery: Delivery, seconds: float, hard: bool) -> None:
+    kind = "hard" if hard else "soft"
+    logger.warning(
+        "%s overran its %s time limit of %gs, and this pool could not interrupt it.", delivery, kind, seconds
+    )

@@ -1,0 +1,58 @@
+"""The threads pool."""
+
+import threading
+from queue import SimpleQueue
+from typing import Any
+
+from backbeat.pools.base import BasePool
+from backbeat.protocol.deliveries import Delivery
+
+
+class ThreadPool(BasePool):
+    """Threads take deliveries from the line themselves, so a run of short tasks never waits for the loop."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._wake_ups: SimpleQueue[None] = SimpleQueue()
+        self._threads = 0
+        self._counting = threading.Lock()
+
+    def feed(self) -> None:
+        for _ in range(min(len(self.waiting), self.concurrency) - self._wake_ups.qsize()):
+            self._wake_ups.put(None)
+        with self._counting:
+            while self._threads < self.concurrency:
+                self._threads += 1
+                self.add_thread()
+
+    def add_thread(self) -> None:
+        threading.Thread(target=self.work, name=f"backbeat-task-{self._threads}", daemon=True).start()
+
+    def work(self) -> None:
+        while not self._is_spare():
+            try:
+                delivery = self.waiting.popleft()
+            except IndexError:
+                self._wake_ups.get()
+            else:
+                self.run_one(delivery)
+
+    def run_one(self, delivery: Delivery) -> None:
+        self.execute(delivery)
+
+    def _is_spare(self) -> bool:
+        if self._threads > self.concurrency:
+            with self._counting:
+                if self._threads > self.concurrency:
+                    self._threads -= 1
+                    return True
+        return False
+
+    def dismiss_threads(self) -> None:
+        self.concurrency = 0
+        for _ in range(self._threads):
+            self._wake_ups.put(None)
+
+    def stop(self) -> None:
+        self.dismiss_threads()
+        super().stop()

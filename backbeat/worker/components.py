@@ -1,0 +1,158 @@
+"""The steps of the worker's blueprint, which live as long as the process."""
+
+import math
+import time
+from typing import TYPE_CHECKING, Any
+
+from kombu.asynchronous import set_event_loop
+
+from backbeat.bootsteps import Health, StartStopStep, Step
+from backbeat.imports import resolve
+from backbeat.timers import hub
+from backbeat.worker import consumer
+from backbeat.worker.dispatcher import Dispatcher
+from backbeat.worker.embedded_beat import BeatKeeper
+
+if TYPE_CHECKING:
+    from backbeat.worker.worker import Worker
+
+__all__ = ["Beat", "Consumer", "Hub", "Pool", "Timer"]
+
+#: A loop or a timer that has done nothing for this long is stuck. Calls to a frozen broker take a few time-outs.
+_STUCK_AFTER_TIMEOUTS = 6
+
+
+def progress(what: str, last: float, worker: "Worker") -> Health:
+    silent = time.monotonic() - last
+    if silent > _STUCK_AFTER_TIMEOUTS * worker.app.conf.broker_timeout:
+        return Health(False, f"{what} has made no progress for {silent:.0f}s", live=False)
+    return Health(True)
+
+
+class Timer(Step["Worker"]):
+    """Gives the worker `timer`, of the class that its runtime names."""
+
+    belongs_to = "worker"
+
+    def reason(self, worker: "Worker") -> str:
+        return worker.runtime.explanation
+
+    def create(self, worker: "Worker") -> None:
+        timer_class = resolve(worker.runtime.timer, "the timer")
+        worker.timer = timer_class(max_interval=worker.app.conf.worker_timer_precision, on_error=worker.on_timer_error)
+        self._ticked_at = math.inf
+
+    def start(self, worker: "Worker") -> None:
+        # From the loop, so that timer2's thread begins only after the pool has forked.
+        worker.loop.call_soon(worker.timer.call_repeatedly, 1, self._tick)
+
+    def _tick(self) -> None:
+        self._ticked_at = time.monotonic()
+
+    def health(self, worker: "Worker") -> Health:
+        return progress("the timer", self._ticked_at, worker)
+
+    def stop(self, worker: "Worker") -> None:
+        worker.timer.stop()
+
+
+class Hub(Step["Worker"]):
+    """Gives the worker `hub`, kombu's event loop, where the pool and the transport allow one."""
+
+    belongs_to = "worker"
+    requires = (Timer,)
+    conditional = True
+
+    def include_if(self, worker: "Worker") -> bool:
+        return worker.use_eventloop
+
+    def reason(self, worker: "Worker") -> str:
+        if worker.use_eventloop:
+            return "the transport can join it"
+        return "a green pool has its own" if worker.pool_class.green else "the transport polls"
+
+    def create(self, worker: "Worker") -> None:
+        worker.hub = hub.Hub(worker.timer)
+
+    def start(self, worker: "Worker") -> None:
+        set_event_loop(worker.hub)
+
+    def stop(self, worker: "Worker") -> None:
+        assert worker.hub
+        worker.hub.close()
+
+
+class Pool(StartStopStep["Worker"]):
+    """Gives the worker `pool`, and the `dispatcher` that feeds it."""
+
+    belongs_to = "worker"
+    requires = (Hub,)
+
+    def reason(self, worker: "Worker") -> str:
+        return worker.pool_name
+
+    def create(self, worker: "Worker") -> Any:
+        dispatcher = worker.dispatcher = Dispatcher(worker.app, worker.runner, worker.loop)
+        arguments = (worker.concurrency, worker.runner, worker.loop, worker.app.conf, dispatcher.on_report)
+        worker.pool = dispatcher.pool = worker.pool_class(*arguments)
+        return worker.pool
+
+    def health(self, worker: "Worker") -> Health:
+        idle_by_choice = not worker.pool.concurrency or bool(worker.pool.running)
+        return Health(True) if worker.pool.slots or idle_by_choice else Health(False, "no process of the pool is ready")
+
+    def info(self, worker: "Worker") -> dict[str, Any]:
+        return {"pool": worker.pool.info()}
+
+    def stop(self, worker: "Worker") -> None:
+        worker.dispatcher.stop()
+        worker.pool.stop()
+
+
+class Beat(StartStopStep["Worker"]):
+    """With `-B`, runs beat inside the worker, and starts it again if it dies."""
+
+    belongs_to = "worker"
+    requires = (Pool,)
+    conditional = True
+
+    def __init__(self, worker: "Worker", beat: bool = False, **options: Any) -> None:
+        self.enabled = self.enabled and beat
+
+    def reason(self, worker: "Worker") -> str:
+        return "-B is given" if self.enabled else "-B is not given"
+
+    def create(self, worker: "Worker") -> BeatKeeper:
+        worker.beat = BeatKeeper(worker.app, worker.loop, worker.runtime.beat_in_thread)
+        return worker.beat
+
+    def health(self, worker: "Worker") -> Health:
+        return self.obj.health()  # type: ignore[no-any-return]
+
+    def close(self, worker: "Worker") -> None:
+        self.obj.stop()
+
+
+class Consumer(StartStopStep["Worker"]):
+    """Gives the worker `consumer`, which runs the other blueprint once for each connection."""
+
+    belongs_to = "worker"
+    requires = (Pool,)
+    last = True
+    stop_timeout = math.inf  # Each of its own steps has a time limit.
+
+    def __init__(self, worker: "Worker", **options: Any) -> None:
+        self._options = options
+
+    def create(self, worker: "Worker") -> consumer.Consumer:
+        worker.consumer = consumer.Consumer(worker, self._options)
+        return worker.consumer
+
+    def health(self, worker: "Worker") -> Health:
+        return progress("the loop", worker.loop.turned_at, worker)
+
+    def info(self, worker: "Worker") -> dict[str, Any]:
+        return worker.consumer.blueprint.info(worker.consumer)
+
+    def close(self, worker: "Worker") -> None:
+        worker.consumer.close()
