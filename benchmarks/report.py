@@ -17,7 +17,7 @@ class Figures:
 
     def size(self, trial):
         """Small trials stay as they are: they cost little, and would say nothing if they shrank."""
-        return max(round(trial.size * self.scale), min(trial.size, 200))
+        return trial.size if trial.size < 1000 else max(round(trial.size * self.scale), 10)
 
     def add(self, trial, peer, figures):
         for name, value in figures.items():

@@ -1,0 +1,31 @@
+import functools
+
+import pytest
+
+from tests.support.servers import RabbitMQ
+from tests.support.shop import Shop
+
+
+@pytest.fixture
+def deploy(project):
+    """`deploy(url, **settings)` gives a `Shop` on that broker."""
+    return functools.partial(Shop, project)
+
+
+@pytest.fixture
+def rabbitmq(shared_server, amqp_url):
+    """The RabbitMQ behind `amqp_url`. It is slow to start, so tests break this one, and it is mended after."""
+    server = shared_server(RabbitMQ)
+    yield server
+    server.thaw()
+    server.start()
+    server.unblock()
+
+
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.server) for name in ("redis", "amqp")])
+def breakable(request):
+    """A server that keeps its data across restarts, and the URL of an empty broker on it."""
+    if request.param == "amqp":
+        return request.getfixturevalue("rabbitmq"), request.getfixturevalue("amqp_url")
+    server = request.getfixturevalue("redis_server")
+    return server, server.url
