@@ -26,6 +26,10 @@ _COMMANDS = {
     "dead": "dead",
     "schedule": "schedule",
     "cron": "cron",
+    "status": "control",
+    "inspect": "control",
+    "control": "control",
+    "events": "events",
     "graph": "graph",
 }
 #: Global options that take a value, and that people also write after the command.
