@@ -24,15 +24,15 @@ class Change:
     """Writes that stand or fall together."""
 
     def __init__(self) -> None:
-        self.puts: dict[str, Record] = {}
+        self.puts: dict[int, Record] = {}
         self._others: list[Write] = []
 
     def put(self, record: Record) -> None:
         """Write the record as it is when the change is made."""
-        self.puts[record.kind + record.key] = record
+        self.puts[id(record)] = record
 
     def delete(self, record: Record) -> None:
-        self.puts.pop(record.kind + record.key, None)
+        self.puts.pop(id(record), None)
         self._others.append(("delete", record.kind, record.key, record.revision, *record.index(), ""))
 
     def require(self, record: Record) -> None:

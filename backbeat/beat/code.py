@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Container, Mapping
-from dataclasses import replace
 from datetime import date, tzinfo
 from hashlib import sha1
 from typing import Any, Literal
@@ -76,7 +75,7 @@ class Code:
                 self.definitions[name], self.entries[name] = define(entry, self.zone), entry
             except Exception as error:
                 faults.append(str(error if isinstance(error, ValueError) else refusal(name, repr(error))))
-        self.version = _digest(self.zone_name + orjson.dumps(sorted(self.definitions.items())).decode())
+        self.version = _digest(self.zone_name + orjson.dumps(sorted(self.definitions.items()), default=list).decode())
         return faults
 
     def own_entry(self, job: Job) -> ScheduleEntry | None:
@@ -143,7 +142,7 @@ class Code:
             job.move_to(job.next)
 
     def in_own_zone(self, definition: Definition) -> Definition:
-        return replace(definition, zone=self.zone_name)
+        return definition._replace(zone=self.zone_name)
 
     def _default_zone(self, definition: Definition) -> tzinfo:
         return self.zone if definition.zone == self.zone_name else to_zone(definition.zone)

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable, Sequence
+from datetime import tzinfo
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kombu.exceptions import OperationalError
@@ -102,7 +104,7 @@ class Courier:
 
     def _call(self, job: Job, run: Run) -> Call:
         args, kwargs, options = self._code.call_of(job)
-        slot = moment_of(run.slot).astimezone(self._code.zone_of(job)).isoformat()
+        slot = _in_iso(run.slot, self._code.zone_of(job))
         headers = {**(options.get("headers") or {}), **self._headers, "backbeat_job": job.name, "backbeat_slot": slot}
         return Call(job, args, kwargs, {**options, "task_id": run.id, "headers": headers})
 
@@ -126,6 +128,11 @@ class Courier:
             self.check_broker()
             return error
         return None
+
+
+@lru_cache(maxsize=256)
+def _in_iso(slot: int, zone: tzinfo) -> str:
+    return moment_of(slot).astimezone(zone).isoformat()
 
 
 def _queue_of(outgoing: Outgoing) -> str | None:

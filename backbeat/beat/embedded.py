@@ -92,6 +92,8 @@ class EmbeddedService:
 
 def _run(service: Service, embedded_process: bool = False) -> bool:
     try:
+        if embedded_process:
+            service.settle_in()
         service.start(embedded_process)
     except Exception as error:
         logger.critical("Beat has stopped: %s", error, exc_info=not isinstance(error, BackbeatError))

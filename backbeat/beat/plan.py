@@ -37,7 +37,7 @@ class Plan(Change):
     def edit(self) -> Job:
         """The job, which the plan now writes."""
         assert self.job is not None
-        self.put(self.job)
+        self.puts[id(self.job)] = self.job
         return self.job
 
     def send(self, slot: int, asked_for: bool = False) -> None:

@@ -71,7 +71,7 @@ class Beat:
                 socket.setdefaulttimeout(self.socket_timeout)
             self.service = self.Service(app)
             with _stopping_on_signals(self.service):
-                self.service.scheduler  # noqa: B018
+                self.service.settle_in()
                 milestones.info("beat ready.")
                 self.service.start()
             milestones.info("beat stopped.")

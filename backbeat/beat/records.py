@@ -1,8 +1,11 @@
-"""What a store holds. Every time and every length here is in microseconds."""
+"""What a store holds. Every time and every length here is in microseconds.
+
+A record is stored as a JSON list of its fields, so their order is part of the store's format.
+"""
 
 from dataclasses import dataclass, field
 from hashlib import sha1
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import orjson
 
@@ -34,15 +37,14 @@ class Record:
         return None, None, None
 
     def dump(self) -> str:
-        return orjson.dumps(vars(self)).decode()
+        return orjson.dumps([*vars(self).values()], default=list).decode()
 
     @classmethod
-    def load(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields)
+    def load(cls, fields: list[Any]) -> Self:
+        return cls(*fields)
 
 
-@dataclass
-class Definition:
+class Definition(NamedTuple):
     """What a job is, as data, so that any node can send it."""
 
     task: str
@@ -118,9 +120,9 @@ class Job(Record):
         return (self.due if self.paused_at is None else None), None, None
 
     @classmethod
-    def load(cls, fields: dict[str, Any]) -> Self:
-        fields["definition"] = Definition(**fields["definition"])
-        return cls(**fields)
+    def load(cls, fields: list[Any]) -> Self:
+        name, owner, definition, *state = fields
+        return cls(name, owner, Definition(*definition), *state)
 
     def due_time(self, slot: int) -> int:
         """The slot plus its jitter, which depends on nothing but the job and the slot."""
@@ -221,9 +223,12 @@ class Release(Record):
 
 
 def task_id_of(app: str, job: str, slot: int) -> str:
-    """The id of a slot's run, shaped as a UUID: the same on every node, and at every send."""
-    digits = _digest(f"{app}\0{job}", slot)
-    return f"{digits[:8]}-{digits[8:12]}-5{digits[13:16]}-a{digits[17:20]}-{digits[20:32]}"
+    """The id of a slot's run: the same on every node, and at every send.
+
+    It is shaped as a version 7 UUID, whose leading time keeps new rows together in a store's index.
+    """
+    time, digits = f"{slot // 1000 % 2**48:012x}", _digest(f"{app}\0{job}", slot)
+    return f"{time[:8]}-{time[8:]}-7{digits[:3]}-a{digits[3:6]}-{digits[6:18]}"
 
 
 def _digest(text: str, slot: int) -> str:

@@ -1,5 +1,6 @@
 """The loop that drives a scheduler."""
 
+import gc
 import logging
 import select
 import threading
@@ -65,6 +66,11 @@ class Service:
         return kind(
             app=self.app, schedule_filename=self.schedule_filename, max_interval=self.max_interval, lazy=lazy, **options
         )
+
+    def settle_in(self) -> None:
+        """Set the scheduler up in a process that is beat's alone, and spare the collector its long-lived entries."""
+        self.scheduler  # noqa: B018
+        gc.freeze()
 
     def start(self, embedded_process: bool = False) -> None:
         """Run until `stop` is called, and then close the scheduler."""

@@ -23,6 +23,21 @@ def stored_schedule(text: str) -> BaseSchedule:
     return from_data(orjson.loads(text))
 
 
+@lru_cache(maxsize=4096)
+def _stored_slot_after(text: str, zone: tzinfo, anchor: int, instant: int) -> int | None:
+    """Remembered, because jobs that are due together mostly share a schedule."""
+    source = stored_schedule(text)
+    assert isinstance(source, SlotSchedule)
+    return _slot_after(source.bound(zone=zone, anchor=moment_of(anchor)), instant)
+
+
+def _slot_after(slots: SlotSchedule, instant: int) -> int | None:
+    moment = slots.next_after(moment_of(instant))
+    if moment is not None and instant_of(moment) <= instant:
+        raise ValueError(f"its schedule gave {moment} as the slot after {moment_of(instant)}")
+    return None if moment is None else instant_of(moment)
+
+
 class Timetable:
     """Times are microseconds. `cron_deadline` is the setting that cron jobs with no deadline of their own follow."""
 
@@ -38,15 +53,14 @@ class Timetable:
         self._deadline = job.definition.deadline
         if not self._deadline and cron_deadline is not None and isinstance(source, PatternSchedule):
             self._deadline = max(span(cron_deadline), _LEAST_DEADLINE)
-        self._bind(job.anchor)
-
-    def _bind(self, anchor: int) -> None:
-        if isinstance(self._source, SlotSchedule):
-            self._slots = self._source.bound(zone=self.zone, anchor=moment_of(anchor))
+        #: The length of an interval; 0 for any other schedule.
+        self.period = span(source.seconds) if isinstance(source, IntervalSchedule) else 0
+        self._anchor = job.anchor
 
     @property
-    def period(self) -> int:
-        return span(self._source.seconds) if isinstance(self._source, IntervalSchedule) else 0
+    def _slots(self) -> SlotSchedule:
+        assert isinstance(self._source, SlotSchedule)
+        return self._source.bound(zone=self.zone, anchor=moment_of(self._anchor))
 
     def begin(self, now: int) -> None:
         """Anchor a job that is first seen at `now`, and set its first slot."""
@@ -58,7 +72,7 @@ class Timetable:
         if start is not None:
             # Celery's interval has no slot at its anchor, but a job is expected to start at its `start_at`.
             job.anchor = start - self.period if isinstance(self._source, schedule) else start
-        self._bind(job.anchor)
+        self._anchor = job.anchor
         job.move_to(self.after(now - 1 if self.period else now))
 
     def go_on(self, cursor: int) -> None:
@@ -77,19 +91,17 @@ class Timetable:
         job = self._job
         if job.last is not None and job.definition.start_at is None:
             job.anchor = job.last - span(getattr(self._source, "initial_delay", 0))
-            self._bind(job.anchor)
+            self._anchor = job.anchor
 
     def after(self, instant: int) -> int | None:
         definition = self._job.definition
         if definition.start_at is not None:
             instant = max(instant, definition.start_at - 1)
-        moment = self._slots.next_after(moment_of(instant))
-        if moment is None:
-            return None
-        slot = instant_of(moment)
-        if slot <= instant:
-            raise ValueError(f"its schedule gave {moment} as the slot after {moment_of(instant)}")
-        return slot if definition.end_at is None or slot <= definition.end_at else None
+        if definition.schedule is None:
+            slot = _slot_after(self._slots, instant)
+        else:
+            slot = _stored_slot_after(definition.schedule, self.zone, self._anchor if self.period else 0, instant)
+        return slot if slot is None or definition.end_at is None or slot <= definition.end_at else None
 
     def latest(self, instant: int) -> int | None:
         end = self._job.definition.end_at
@@ -134,7 +146,7 @@ class Timetable:
         job = self._job
         if self.period and job.anchor + self.period > start:
             lead = span(getattr(self._source, "initial_delay", 0))
-            self._bind(job.anchor - ((job.anchor + lead - start) // self.period + 2) * self.period)
+            self._anchor = job.anchor - ((job.anchor + lead - start) // self.period + 2) * self.period
         try:
             slot = self.after(start - 1)
             while slot is not None and slot <= end:
@@ -144,7 +156,7 @@ class Timetable:
                     yield slot
                 slot = self.after(slot)
         finally:
-            self._bind(job.anchor)
+            self._anchor = job.anchor
 
     def upcoming(self) -> int | None:
         """The next slot that is not on an excluded date."""

@@ -7,12 +7,19 @@ local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
 local operations = {}
 
+local function named(stem)
+  return setmetatable({}, {__index = function(names, kind)
+    names[kind] = prefix .. stem .. kind
+    return names[kind]
+  end})
+end
+local rows_of, due_of, history = named('rows:'), named('due:'), prefix .. 'history'
+local call, null = redis.call, cjson.null
+
 local function add_rows(rows, kind, keys)
   for _, key in ipairs(keys) do
-    local value = redis.call('HGET', prefix .. 'rows:' .. kind, key)
-    if value then
-      rows[#rows + 1] = {kind, key, string.sub(value, 1, 16), string.sub(value, 17)}
-    end
+    local value = call('HGET', rows_of[kind], key)
+    if value then rows[#rows + 1] = {kind, key, value} end
   end
   return rows
 end
@@ -20,9 +27,8 @@ end
 local function is_as_expected(change)
   for _, write in ipairs(change) do
     local kind, key, expected = write[2], write[3], write[4]
-    if expected ~= cjson.null then
-      local value = redis.call('HGET', prefix .. 'rows:' .. kind, key) or ''
-      if string.sub(value, 1, 16) ~= expected then return false end
+    if expected ~= null and string.sub(call('HGET', rows_of[kind], key) or '', 1, 16) ~= expected then
+      return false
     end
   end
   return true
@@ -30,25 +36,25 @@ end
 
 local function make(write, revision)
   local action, kind, key, expected, wake, job, at, data = unpack(write)
-  if action == 'check' then return end
   if action == 'put' then
-    redis.call('HSET', prefix .. 'rows:' .. kind, key, revision .. data)
-  else
-    redis.call('HDEL', prefix .. 'rows:' .. kind, key)
-  end
-  if action == 'put' and wake ~= cjson.null then
-    redis.call('ZADD', prefix .. 'due:' .. kind, string.format('%d', wake), key)
-  else
-    redis.call('ZREM', prefix .. 'due:' .. kind, key)
-  end
-  if job == cjson.null then return end
-  if action == 'delete' then
-    redis.call('ZREM', prefix .. 'history', key)
-    redis.call('ZREM', prefix .. 'history:' .. job, key)
-  elseif expected == cjson.null or expected == '' then
-    at = string.format('%d', at)
-    redis.call('ZADD', prefix .. 'history', at, key)
-    redis.call('ZADD', prefix .. 'history:' .. job, at, key)
+    call('HSET', rows_of[kind], key, revision .. data)
+    if wake == null then
+      call('ZREM', due_of[kind], key)
+    else
+      call('ZADD', due_of[kind], string.format('%d', wake), key)
+    end
+    if job ~= null and (expected == null or expected == '') then
+      at = string.format('%d', at)
+      call('ZADD', history, at, key)
+      call('ZADD', history .. ':' .. job, at, key)
+    end
+  elseif action == 'delete' then
+    call('HDEL', rows_of[kind], key)
+    call('ZREM', due_of[kind], key)
+    if job ~= null then
+      call('ZREM', history, key)
+      call('ZREM', history .. ':' .. job, key)
+    end
   end
 end
 
@@ -66,9 +72,9 @@ end
 function operations.due(limit)
   local rows, following, instant = {}, false, string.format('%d', now)
   for _, kind in ipairs({'job', 'run'}) do
-    local index = prefix .. 'due:' .. kind
-    add_rows(rows, kind, redis.call('ZRANGEBYSCORE', index, '-inf', instant, 'LIMIT', 0, limit))
-    local first = tonumber(redis.call('ZRANGEBYSCORE', index, '(' .. instant, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)[2])
+    local index = due_of[kind]
+    add_rows(rows, kind, call('ZRANGEBYSCORE', index, '-inf', instant, 'LIMIT', 0, limit))
+    local first = tonumber(call('ZRANGEBYSCORE', index, '(' .. instant, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)[2])
     if first and (not following or first < following) then following = first end
   end
   return {now, rows, following}
@@ -81,7 +87,7 @@ function operations.get(keys)
 end
 
 function operations.history(index, command, first, last)
-  return add_rows({}, 'run', redis.call(command, prefix .. index, first, last))
+  return add_rows({}, 'run', call(command, prefix .. index, first, last))
 end
 
 return operations[ARGV[1]](unpack(ARGV, 2))

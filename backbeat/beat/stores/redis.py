@@ -55,4 +55,4 @@ class RedisStore(Store):
 
 
 def _decoded(rows: list[list[bytes]]) -> list[Row]:
-    return [(kind.decode(), key.decode(), revision.decode(), data) for kind, key, revision, data in rows]
+    return [(kind.decode(), key.decode(), value[:16].decode(), value[16:]) for kind, key, value in rows]
