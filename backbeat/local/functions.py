@@ -6,7 +6,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from backbeat.exceptions import ImproperlyConfigured
+
 Function = Callable[[], Any]
+
+
+class NotSchedulable(ImproperlyConfigured, TypeError):
+    """A TypeError that the command line reports as a fault of configuration, with no traceback."""
 
 
 def name_of(function: object) -> str:
@@ -51,5 +57,5 @@ def blaming(name: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:
-        kind = ValueError if isinstance(error, ValueError) else TypeError
+        kind = ImproperlyConfigured if isinstance(error, ValueError) else NotSchedulable
         raise kind(f"Cannot schedule {name}: {error}") from None

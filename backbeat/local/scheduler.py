@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from backbeat.clock import SYSTEM_CLOCK, Clock
 from backbeat.durations import Duration, to_seconds
+from backbeat.exceptions import ImproperlyConfigured
 from backbeat.local.functions import Function, accepts, blaming, name_of
 from backbeat.local.job import Host, Job, Missed, Overlap, logger
 from backbeat.local.runner import Runner, running_loop
@@ -205,7 +206,7 @@ class TaskScheduler:
 def _pool_size(what: str, value: object) -> int:
     text = str(value).strip()
     if not (text.isascii() and text.isdigit() and len(text) < 10 and 1 <= int(text) <= MOST_THREADS):
-        raise ValueError(f"{what} must be a whole number from 1 to {MOST_THREADS}, not {value!r:.100}")
+        raise ImproperlyConfigured(f"{what} must be a whole number from 1 to {MOST_THREADS}, not {value!r:.100}")
     return int(text)
 
 
