@@ -7,10 +7,11 @@ if TYPE_CHECKING:
     from backbeat.beat.embedded import EmbeddedService
     from backbeat.beat.entry import BeatLazyFunc, ScheduleEntry
     from backbeat.beat.persistent import PersistentScheduler
-    from backbeat.beat.scheduler import Scheduler, SchedulingError
+    from backbeat.beat.scheduler import DEFAULT_MAX_INTERVAL, Scheduler, SchedulingError
     from backbeat.beat.service import Service
 
 __all__ = [
+    "DEFAULT_MAX_INTERVAL",
     "BeatLazyFunc",
     "EmbeddedService",
     "PersistentScheduler",
@@ -21,6 +22,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "DEFAULT_MAX_INTERVAL": "scheduler",
     "BeatLazyFunc": "entry",
     "EmbeddedService": "embedded",
     "PersistentScheduler": "persistent",

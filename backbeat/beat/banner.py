@@ -11,7 +11,7 @@ from backbeat.beat.stores.location import Location, locate
 from backbeat.exceptions import ImproperlyConfigured
 
 if TYPE_CHECKING:
-    from backbeat.app import App
+    from backbeat.app.app import App
 
 _MOST_JOBS_SHOWN = 20
 _MODES = {

@@ -12,7 +12,7 @@ from backbeat.imports import did_you_mean
 from backbeat.schedules import crontab
 
 if TYPE_CHECKING:
-    from backbeat.app import App
+    from backbeat.app.app import App
 
 logger = logging.getLogger("backbeat.beat")
 
@@ -69,7 +69,8 @@ def sound_entries(
                 check_sendable(app, entry)
                 entries[name] = entry
         except ImproperlyConfigured as error:
-            logger.error("%s It will not run; the other jobs will.", error)
+            where = f"{each.origin}: " if hasattr(each, "origin") else ""  # The file that it was written in.
+            logger.error("%s%s It will not run; the other jobs will.", where, error)
     return entries
 
 

@@ -17,7 +17,7 @@ from backbeat.exceptions import QueueNotFound
 from backbeat.protocol.messages import Outgoing
 
 if TYPE_CHECKING:
-    from backbeat.app import App
+    from backbeat.app.app import App
 
 _NO_RETRY = {"max_retries": 0}
 

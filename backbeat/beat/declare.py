@@ -15,7 +15,7 @@ from backbeat.schedules.crons import PatternSchedule, check_clock_policies
 from backbeat.schedules.declaration import DISABLED, declared_schedule
 
 if TYPE_CHECKING:
-    from backbeat.app import App
+    from backbeat.app.app import App
 
 LONGEST_NAME = 200
 _MOST_EXCLUDED = 10_000

@@ -14,7 +14,7 @@ from backbeat.beat.service import Service
 from backbeat.exceptions import BackbeatError
 
 if TYPE_CHECKING:
-    from backbeat.app import App
+    from backbeat.app.app import App
 
 logger = logging.getLogger("backbeat.beat")
 

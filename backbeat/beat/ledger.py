@@ -4,10 +4,11 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from backbeat.beat import runs
-from backbeat.beat.book import Book
+from backbeat.beat.book import Book, Conflict
 from backbeat.beat.instants import SECOND, instant_of, span
 from backbeat.beat.plan import Plan
 from backbeat.beat.records import Job, Run
@@ -17,7 +18,7 @@ from backbeat.clock import SYSTEM_CLOCK, Clock
 from backbeat.storage import sqlite
 
 if TYPE_CHECKING:
-    from backbeat.app import App
+    from backbeat.app.app import App
 
 T = TypeVar("T")
 Headers = Mapping[str, Any]
@@ -94,7 +95,7 @@ class RunLedger:
                 by_book.setdefault(book, {})[task_id] = headers["backbeat_job"]
         replaced: set[str] = set()
         for book, jobs_by_id in by_book.items():
-            found = self._guarded(book, lambda book, wanted=jobs_by_id: self._renew(book, wanted, worker))  # type: ignore[misc]
+            found = self._guarded(book, partial(self._renew, jobs_by_id=jobs_by_id, worker=worker))
             replaced.update(run.id for run in found or () if run.replaced and run.stage == "running")
         return replaced
 
@@ -104,10 +105,13 @@ class RunLedger:
 
     def _renew(self, book: Book, jobs_by_id: dict[str, str], worker: str) -> list[Run]:
         now, jobs, found = book.read(jobs=set(jobs_by_id.values()), runs=jobs_by_id)
-        plans = [Plan(book.app_name, jobs.get(run.job), now) for run in found.values()]
-        for plan, run in zip(plans, found.values(), strict=True):
-            runs.renew(plan, run, worker, self._lease)
-        book.make([plan for plan in plans if plan])  # One that is refused is made a second later.
+        # A job's runs share a plan, as each may write the job.
+        plans = {run.job: Plan(book.app_name, jobs.get(run.job), now) for run in found.values()}
+        for run in found.values():
+            runs.renew(plans[run.job], run, worker, self._lease)
+        changes = [plan for plan in plans.values() if plan]
+        if len(book.make(changes)) < len(changes):
+            raise Conflict
         return list(found.values())
 
     def _with_book(self, task_id: str, headers: Headers, attempt: Callable[[Book], T]) -> T | None:

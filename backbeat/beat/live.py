@@ -108,6 +108,24 @@ class LiveSchedule(Overview):
 
         self._edit(name, edit)
 
+    def set_last_run(self, name: str, when: date | str, runs: int = 0) -> bool:
+        """Let a job go on from a run that another scheduler made. False if it has run since, and is left alone."""
+        was_set = False
+
+        def edit(plan: Plan, job: Job) -> None:
+            nonlocal was_set
+            if (table := self._timetable(job)) is None:
+                raise refusal(name, "it needs code that this process does not have")
+            last = min(read_span(when, when, table.zone)[0], plan.now)
+            if was_set := last > (job.last or 0):
+                job.last = job.ended_at = last
+                job.runs = max(job.runs, runs)
+                table.count_from_last_run()
+                table.go_on(last)
+
+        self._edit(name, edit)
+        return was_set
+
     def run(self, name: str) -> str:
         """Run a job now, even if it is paused, and return the task's id. If runs may not overlap, it waits its turn."""
         chosen: builtins.list[int] = []

@@ -25,7 +25,7 @@ from backbeat.outage import Outage
 from backbeat.storage.sqlite import DamagedFile, Database
 
 if TYPE_CHECKING:
-    from backbeat.app import App
+    from backbeat.app.app import App
 
 logger = logging.getLogger("backbeat.beat")
 

@@ -23,7 +23,7 @@ from backbeat.exceptions import ImproperlyConfigured
 from backbeat.imports import did_you_mean
 
 if TYPE_CHECKING:
-    from backbeat.app import App
+    from backbeat.app.app import App
 
 MOST_SIMULATED = 250_000
 _MOST_COMPARED = 2000

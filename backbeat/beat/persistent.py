@@ -20,7 +20,7 @@ from backbeat.beat.timetable import stored_schedule
 from backbeat.exceptions import StorageError
 
 if TYPE_CHECKING:
-    from backbeat.app import App
+    from backbeat.app.app import App
 
 logger = logging.getLogger("backbeat.beat")
 

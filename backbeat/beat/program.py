@@ -16,7 +16,7 @@ from backbeat.conf.settings import Layer
 from backbeat.logs import milestones
 
 if TYPE_CHECKING:
-    from backbeat.app import App
+    from backbeat.app.app import App
 
 
 class Beat:

@@ -39,7 +39,10 @@ class Retention:
         """Drop some of the oldest rows. Returns whether there may be more to drop."""
         excess = self._book.store.history_size() - self._total
         old = defaultdict(list)
-        for number, row in enumerate(self._book.history(None, 0, 4 * BATCH, newest_first=False)):
+        oldest = self._book.history(None, 0, 1, newest_first=False)
+        if excess > 0 or any(now - row.recorded_at > self._age for row in oldest):
+            oldest = self._book.history(None, 0, 2 * BATCH, newest_first=False)
+        for number, row in enumerate(oldest):
             if number < excess or now - row.recorded_at > self._age:
                 old[row.job].append(row)
         change = Change()
@@ -47,7 +50,7 @@ class Retention:
             if now - beat.alive_until > _BEATS_KEPT_FOR:
                 change.delete(beat)
         self._book.make([change] if change else [])
-        return self._forget(old, False) > BATCH
+        return self._forget(old, False) > BATCH // 2
 
     def _forget(self, rows: dict[str, list[Run]], trimmed: bool) -> int:
         jobs = self._book.read(jobs=rows).jobs if rows else {}

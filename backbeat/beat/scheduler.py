@@ -17,10 +17,11 @@ from backbeat.schedules import schedstate
 from backbeat.schedules.intervals import IntervalSchedule
 
 if TYPE_CHECKING:
-    from backbeat.app import App
+    from backbeat.app.app import App
 
 logger = logging.getLogger("backbeat.beat")
 
+DEFAULT_MAX_INTERVAL = 300
 _MOST_SENDS_A_TICK = 500
 _PAUSE_AFTER_AN_ERROR = 60.0
 _SHORTEST_SLEEP = 0.001
@@ -35,7 +36,7 @@ class Scheduler:
 
     Entry = ScheduleEntry
     #: The longest sleep between ticks, and the longest time between syncs, in seconds.
-    max_interval: float = 300
+    max_interval: float = DEFAULT_MAX_INTERVAL
     sync_every: float = 180
     #: Also sync after this many sends.
     sync_every_tasks: int | None = None

@@ -14,7 +14,7 @@ from backbeat.clock import SYSTEM_CLOCK, Clock
 from backbeat.native import Bell
 
 if TYPE_CHECKING:
-    from backbeat.app import App
+    from backbeat.app.app import App
     from backbeat.beat.scheduler import Scheduler
 
 logger = logging.getLogger("backbeat.beat")

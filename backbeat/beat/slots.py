@@ -35,7 +35,7 @@ def advance(plan: Plan, table: Timetable, active: Mapping[str, Run], watch: Watc
     if job.problem:
         job.problem = None
         job.move_to(job.next)
-    job.active = [key for key in job.active if key in active]
+    job.active = [key for key in job.active if key in active and active[key].wake is not None]
     send_backlog(plan, table)
     pass_pause(plan, table)
     if job.paused_at is not None or job.due is None or job.due > plan.now:

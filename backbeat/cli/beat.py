@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from backbeat.cli.context import UserOptionsCommand, give_trailing, pass_app
+from backbeat.cli.context import UserOptionsCommand, give_trailing, invocation, pass_app
 from backbeat.cli.params import DURATION
 
 if TYPE_CHECKING:
-    from backbeat.app import App
+    from backbeat.app.app import App
 
 
 @click.command(cls=UserOptionsCommand, user_options="beat")
@@ -23,5 +23,4 @@ if TYPE_CHECKING:
 def beat(app: "App", settings: tuple[str, ...], **options: Any) -> None:
     """Run the scheduler, without a worker."""
     give_trailing(app, settings)
-    quiet = click.get_current_context().find_root().params.get("quiet", False)
-    app.Beat(quiet=quiet, **options).run()
+    app.Beat(quiet=invocation().quiet, **options).run()

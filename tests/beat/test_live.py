@@ -70,6 +70,17 @@ def test_with_no_beat_alive_the_list_follows_the_code(world):
     assert (world.live.get("kept").schedule, world.live.count()) == ("every minute", 3)
 
 
+def test_a_job_goes_on_from_a_last_run_that_it_is_given(world):
+    jobs = {"job": {"schedule": 60}, "cron": {"cron": "0 23 * * *"}}
+    world.make_app(jobs)
+    assert world.live.set_last_run("job", START - timedelta(seconds=50), 7)
+    assert not world.live.set_last_run("job", START - timedelta(seconds=55))
+    assert world.live.set_last_run("cron", START - timedelta(hours=25))
+    world.start(jobs)
+    world.run_for(10)
+    assert (seconds(world.take()), world.live.get("job").runs) == ([-HOUR, 10], 8)
+
+
 def test_run_waits_its_turn_where_runs_may_not_overlap(world):
     world.start_one(fixed_rate=HOUR, overlap="skip")
     (first,) = world.take()

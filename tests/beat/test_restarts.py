@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from backbeat.beat import BeatLazyFunc
+from backbeat.exceptions import ImproperlyConfigured
 from backbeat.storage.sqlite import Database
 from tests.beat.world import seconds
 
@@ -100,6 +101,17 @@ def test_a_file_that_is_truncated_under_a_running_beat_is_set_aside(world, caplo
     os.truncate(path, 0)
     world.run_for(3)
     assert (seconds(world.take()), "set aside" in caplog.text) == ([0, 1, 2, 3], True)
+
+
+@pytest.mark.parametrize("dbm", ["dbm.dumb", "dbm.gnu", "dbm.ndbm", "dbm.sqlite3"])
+def test_celerys_schedule_file_is_refused_and_left_as_it_is(world, dbm):
+    path = str(world.folder / "celerybeat-schedule")
+    with pytest.importorskip(dbm, exc_type=ImportError).open(path, "c") as shelf:
+        shelf[b"entries"] = b"precious"
+    before = {each: each.read_bytes() for each in world.folder.iterdir()}
+    with pytest.raises(ImproperlyConfigured, match="schedule import"):
+        world.start({}, beat_schedule_filename=path)
+    assert {each: each.read_bytes() for each in world.folder.iterdir()} == before
 
 
 def test_a_damaged_file_that_holds_the_queue_is_only_reported(world, caplog):

@@ -7,12 +7,18 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from backbeat.exceptions import StorageError
+from backbeat.exceptions import ImproperlyConfigured, StorageError
 from backbeat.storage.sqlite import DamagedFile, Database
 
 logger = logging.getLogger("backbeat.beat")
 
 _SMALLEST_PAGE = 512
+#: What GNU dbm's and Berkeley DB's files begin with, in either byte order.
+_DBM_MARKS = {
+    mark.to_bytes(4, order)
+    for mark in (0x13579ACE, 0x13579ACD, 0x13579ACF, 0x13579AD0, 0x13579AD1, 0x00061561)
+    for order in ("little", "big")
+}
 
 
 def identity(path: str) -> int | None:
@@ -41,6 +47,23 @@ def holds_a_schedule(path: str) -> bool:
             return bool(connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'backbeat_beat'").fetchall())
     except (sqlite3.Error, ValueError):
         return False
+
+
+def refuse_celerys_file(path: str) -> None:
+    """Celery's schedule file is not damaged, and is the only record of its jobs' last runs."""
+    if holds_a_schedule(os.path.abspath(path)):
+        return  # It must not be opened below: closing any descriptor of a file drops SQLite's locks on it.
+    try:
+        with open(path, "rb") as file:
+            head = file.read(4096)
+    except OSError:
+        head = b""
+    is_dbm = head[:4] in _DBM_MARKS or head[12:16] in _DBM_MARKS or b"CREATE TABLE Dict" in head
+    if is_dbm or (not head and any(os.path.isfile(path + suffix) for suffix in (".db", ".dat", ".dir"))):
+        raise ImproperlyConfigured(
+            f"{path} names Celery's schedule file, which was left as it is. Leave out -s, or name another file; "
+            f"`backbeat schedule import {path}` carries its jobs' last runs over."
+        )
 
 
 def set_aside_if_damaged(path: str, empty_is_damaged: bool = False) -> None:

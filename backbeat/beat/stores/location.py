@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from backbeat import urls
+from backbeat.beat.stores import files
 from backbeat.beat.stores.base import Store
 from backbeat.clock import SYSTEM_CLOCK, Clock
 from backbeat.exceptions import ImproperlyConfigured
 from backbeat.storage import sqlite
 
 if TYPE_CHECKING:
-    from backbeat.app import App
+    from backbeat.app.app import App
 
 #: shared: every node sees the store. elected: each machine has a file, and RabbitMQ picks the one beat that sends.
 #: machine: each machine has a file, and nothing picks. alone: the file was named with -s.
@@ -69,7 +70,9 @@ def locate(app: "App", filename: str | None = None) -> Location:
     url, shared = sqlite.url_of(os.path.expanduser(filename)), locate_shared(app)
     if _path_of(url) == shared.path:
         return shared
-    return Location(url, "alone", own_file=_is_spare(app, url), hears_workers=_family(app.broker_url) == "sqlite")
+    if is_spare := _is_spare(app, url):
+        files.refuse_celerys_file(sqlite.path_of(url))
+    return Location(url, "alone", own_file=is_spare, hears_workers=_family(app.broker_url) == "sqlite")
 
 
 def locate_shared(app: "App") -> Location:
