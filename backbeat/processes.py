@@ -5,10 +5,10 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, Self
 
-from backbeat import logs, native
+from backbeat import forks, logs, native
 from backbeat.exceptions import ImproperlyConfigured
 
 # For each child, a pipe's writing end that only this process holds: the kernel closes it at our death.
@@ -43,7 +43,8 @@ def start_process(
     # Until the child has its own handlers, a signal must not run ours in it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
-        process.start()
+        with forks.quiet_moment() if method == "fork" else nullcontext():
+            process.start()
     except BaseException:
         _tethers.pop(process).close()
         raise

@@ -2,19 +2,19 @@
 
 import asyncio
 import contextvars
-import os
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any
 
 from backbeat.native import green_library
 
+_loop: asyncio.AbstractEventLoop | None = None
+
 
 def run_to_end(coroutine: Coroutine[Any, Any, Any]) -> Any:
     if green_library():
-        future = asyncio.run_coroutine_threadsafe(coroutine, _shared_loop(os.getpid()))
+        future = asyncio.run_coroutine_threadsafe(coroutine, _shared_loop())
         try:
             return future.result()
         finally:
@@ -25,9 +25,10 @@ def run_to_end(coroutine: Coroutine[Any, Any, Any]) -> Any:
         return thread.submit(contextvars.copy_context().run, asyncio.run, coroutine).result()
 
 
-@cache
-def _shared_loop(pid: int) -> asyncio.AbstractEventLoop:
+def _shared_loop() -> asyncio.AbstractEventLoop:
     """asyncio allows one running loop on a thread, and all greenlets are on the same thread."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="backbeat-asyncio", daemon=True).start()
-    return loop
+    global _loop
+    if _loop is None:
+        _loop = asyncio.new_event_loop()
+        threading.Thread(target=_loop.run_forever, name="backbeat-asyncio", daemon=True).start()
+    return _loop

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from backbeat.durations import to_seconds
 from backbeat.imports import did_you_mean
 from backbeat.protocol import bodies
 from backbeat.protocol.failures import brief
-from backbeat.protocol.messages import Message, Outgoing, check_headers, new_id
+from backbeat.protocol.messages import SENT_AT, Message, Outgoing, check_headers, new_id
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -72,6 +73,7 @@ def compose(app: "App", name: str, args: Any, kwargs: Any, options: dict[str, An
         "reply_to": options.get("reply_to") or app.reply_to,
         "delivery_mode": 1 if options.get("delivery_mode") in (1, "transient") else 2,
         "priority": priority or 0,
+        SENT_AT: time.time_ns() // 1_000_000,
     }
     workflow = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
     due = _apply_options(app, options, headers, workflow) if options else 0.0

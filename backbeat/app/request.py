@@ -5,13 +5,13 @@ from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from backbeat.protocol.messages import DEATHS, STANDARD_HEADERS, instant
+from backbeat.protocol.messages import DEATHS, SENT_AT, STANDARD_HEADERS, instant
 
 if TYPE_CHECKING:
     from backbeat.app.task import Task
 
 _ADDED_ON_THE_WAY = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count", "backbeat-", DEATHS)
-_NOT_THE_SENDERS = STANDARD_HEADERS | {"compression", "redelivered"}
+_NOT_THE_SENDERS = STANDARD_HEADERS | {"compression", "redelivered", SENT_AT}
 
 
 class _From:

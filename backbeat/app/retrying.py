@@ -74,7 +74,7 @@ def same_options(request: Request, changes: dict[str, Any]) -> dict[str, Any]:
 
 def after_automatic_retry(task: "Task[..., Any]", error: BaseException) -> BaseException:
     """What a run ends with, given that it raised `error`: a Retry if `autoretry_for` covers it and tries remain."""
-    excluded = (TaskPredicate, *_as_tuple(task.dont_autoretry_for))
+    excluded: tuple[type[BaseException], ...] = (TaskPredicate, *_as_tuple(task.dont_autoretry_for))
     if not isinstance(error, _as_tuple(task.autoretry_for)) or isinstance(error, excluded):
         return error
     options = dict(task.retry_kwargs)

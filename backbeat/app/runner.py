@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from kombu.exceptions import ContentDisallowed, DecodeError
 
@@ -23,10 +23,17 @@ from backbeat.protocol.runs import Order, Report
 if TYPE_CHECKING:
     from backbeat.app.app import App
 
+    Outcome = Literal["succeeded", "failed", "retry", "lost"]
+
 logger = logging.getLogger("backbeat.run")
 
 _BAD_MESSAGE = (ContentDisallowed, DecodeError, InvalidTaskError)
-_OUTCOMES = {states.SUCCESS: "succeeded", states.IGNORED: "succeeded", states.RETRY: "retry", runs.REQUEUE: "lost"}
+_OUTCOMES: "dict[str, Outcome]" = {
+    states.SUCCESS: "succeeded",
+    states.IGNORED: "succeeded",
+    states.RETRY: "retry",
+    runs.REQUEUE: "lost",
+}
 
 
 class Runner:
@@ -164,6 +171,6 @@ class Runner:
             Run(task, request).end_with_error(runs.Abort(error))
         self._tell_beat(request, "failed", error)
 
-    def _tell_beat(self, request: Request, outcome: str, error: BaseException | None) -> None:
+    def _tell_beat(self, request: Request, outcome: "Outcome", error: BaseException | None) -> None:
         if "backbeat_job" in request.all_headers:
             self.app.persistently(lambda: self.app.run_ledger.end(request.id, request.all_headers, outcome, error))

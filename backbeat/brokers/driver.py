@@ -1,6 +1,6 @@
 """What Backbeat asks of one open connection, done with nothing but kombu's common interface."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -55,6 +55,10 @@ class Driver:
         self.declare([queue])
         return int(self.channel.queue_purge(queue.name) or 0)
 
+    def delayed(self, names: Collection[str], limit: int) -> list[Message]:
+        """The first messages that wait to come due on these queues, where the broker lets them be seen."""
+        return []
+
     def cautions(self) -> list[str]:
         """Ways in which this broker, as it is set up, may lose what it has accepted."""
         return []
@@ -64,7 +68,7 @@ class Driver:
         if hub is not None:
             return self._join(hub)
         entry = loop.timer.call_repeatedly(_POLL_INTERVAL, loop.call_soon, (self._poll_consumers,))
-        return entry.cancel  # type: ignore[no-any-return]
+        return entry.cancel
 
     def _poll_consumers(self) -> None:
         with suppress(TimeoutError):

@@ -17,7 +17,7 @@ from backbeat.brokers.inbox import Demand, Inbox
 from backbeat.exceptions import StorageError
 from backbeat.protocol import envelopes
 from backbeat.protocol.deliveries import UNREADABLE, DeadLetter, Delivery, Fate
-from backbeat.protocol.messages import Outgoing, new_id
+from backbeat.protocol.messages import Message, Outgoing, new_id
 from backbeat.storage.lending import Lender
 
 logger = logging.getLogger("backbeat.broker")
@@ -84,6 +84,10 @@ class Queues(ABC):
     @abstractmethod
     def peek(self, names: Sequence[str]) -> float:
         """The seconds until there is something to take or to release: 0 for now, and maybe infinite."""
+
+    @abstractmethod
+    def delayed(self, names: Collection[str], limit: int) -> list[bytes]:
+        """Those of the first `limit` delayed envelopes that are for these queues."""
 
     @abstractmethod
     def dead_letters(self, limit: int) -> list[DeadLetter]: ...
@@ -255,6 +259,9 @@ class LeasedDriver(Driver):
             for name in names:
                 items.append(Item(name, message.properties.get("priority") or 0, wait, envelope))
         self.channel.queues.put(items)
+
+    def delayed(self, names: Collection[str], limit: int) -> list[Message]:
+        return [envelopes.unwrap(envelope)[0] for envelope in self._queues.delayed(names, limit)]
 
     def dead_letters(self, limit: int) -> list[DeadLetter]:
         return self._queues.dead_letters(limit)

@@ -16,6 +16,8 @@ STANDARD_HEADERS = frozenset(
 )
 #: How many earlier deliveries ended in a dead process.
 DEATHS = "backbeat_deaths"
+#: A property; on AMQP, whose properties are fixed, a header. The name is RabbitMQ's.
+SENT_AT = "timestamp_in_ms"
 LONGEST_ID = 255
 _NO_LIMITS = [None, None]
 
@@ -28,6 +30,12 @@ class Message(NamedTuple):
     content_type: str
     content_encoding: str
     properties: dict[str, Any]
+
+    @property
+    def sent_at(self) -> float | None:
+        """Seconds since the epoch, if the sender said. Celery does not."""
+        milliseconds = self.properties.get(SENT_AT) or self.headers.get(SENT_AT)
+        return milliseconds / 1000 if type(milliseconds) is int else None
 
 
 class Route(NamedTuple):

@@ -9,7 +9,7 @@ from backbeat.native import Bell
 from backbeat.timers.base import BaseTimer
 
 
-class _GreenTimer(BaseTimer, kombu_timer.Timer):  # type: ignore[misc]
+class _GreenTimer(BaseTimer, kombu_timer.Timer):
     """One greenlet sleeps on a pipe until the next entry, so that a native thread can wake it too."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

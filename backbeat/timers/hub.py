@@ -10,7 +10,7 @@ from kombu.asynchronous import timer as kombu_timer
 from backbeat.timers.base import BaseTimer
 
 
-class Timer(BaseTimer, kombu_timer.Timer):  # type: ignore[misc]
+class Timer(BaseTimer, kombu_timer.Timer):
     """Fired by whichever loop has `adopt`ed it, on that loop's thread."""
 
     _wake_loop: Callable[[], object] | None = None

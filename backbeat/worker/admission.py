@@ -45,23 +45,23 @@ class Admission:
             check_headers(headers)
         except InvalidTaskError as error:
             signals.task_rejected.send(dispatcher, message=delivery.message, exc=error)
-            return dispatcher.park(delivery, str(error))
+            dispatcher.park(delivery, str(error))
+            return None
         if headers["id"] in self.revoked:
-            return dispatcher.conclude(delivery, TaskRevokedError("revoked"))
+            dispatcher.conclude(delivery, TaskRevokedError("revoked"))
         # Before the task is looked up: by the time it is due, this or another worker may know it.
-        if headers.get("eta") and (due := instant(headers["eta"]).timestamp()) > time.time():
-            return dispatcher.delay(delivery, due, announce=True)
-        task = self._tasks.get(headers["task"]) or dispatcher.app.tasks.get(headers["task"])
-        if task is None:
-            return self._park_unknown(delivery)
-        if delivery.deaths and not self._clear_of_suspicion(delivery):
-            return None
-        if task.rate_limit and not self._within_rate(delivery, task):
-            return None
-        hard, soft = headers.get("timelimit") or (None, None)
-        delivery.hard_limit = hard or task.time_limit or self._conf.task_time_limit  # type: ignore[assignment]
-        delivery.soft_limit = soft or task.soft_time_limit or self._conf.task_soft_time_limit  # type: ignore[assignment]
-        return task
+        elif headers.get("eta") and (due := instant(headers["eta"]).timestamp()) > time.time():
+            dispatcher.delay(delivery, due, announce=True)
+        elif (task := self._tasks.get(headers["task"]) or dispatcher.app.tasks.get(headers["task"])) is None:
+            self._park_unknown(delivery)
+        elif (not delivery.deaths or self._clear_of_suspicion(delivery)) and (
+            not task.rate_limit or self._within_rate(delivery, task)
+        ):
+            hard, soft = headers.get("timelimit") or (None, None)
+            delivery.hard_limit = hard or task.time_limit or self._conf.task_time_limit  # type: ignore[assignment]
+            delivery.soft_limit = soft or task.soft_time_limit or self._conf.task_soft_time_limit  # type: ignore[assignment]
+            return task
+        return None
 
     def _park_unknown(self, delivery: Delivery) -> None:
         name, error = delivery.name, NotRegistered(delivery.name)

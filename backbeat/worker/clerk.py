@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
+from backbeat import forks
 from backbeat.loop import Loop
 
 logger = logging.getLogger("backbeat.worker")
@@ -33,7 +34,8 @@ class Clerk:
     def _work(self) -> None:
         for errand, then in iter(self._errands.get, None):
             try:
-                errand()
+                with forks.held_off():
+                    errand()
             except Exception:
                 logger.exception("A task's outcome could not be recorded")
             self._loop.call_soon(then)

@@ -90,7 +90,8 @@ class Dispatcher:
             self.hand_back_waiting()
 
     def _receive(self, deliveries: list[Delivery]) -> None:
-        admitted, now = [], time.monotonic()
+        admitted: list[Delivery] = []
+        now = time.monotonic()
         announcing = self._events or signals.task_received.receivers or logger.isEnabledFor(logging.INFO)
         for delivery in deliveries:
             self.held[delivery] = None

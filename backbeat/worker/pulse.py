@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from backbeat import native
+from backbeat import forks, native
 from backbeat.loop import Loop
 from backbeat.outage import Outage
 
@@ -31,7 +31,8 @@ class Pulse:
         failing = False
         while not self._running.acquire(timeout=self._interval):
             try:
-                self._duty()
+                with forks.held_off():
+                    self._duty()
             except Exception as error:
                 failing = True
                 self._loop.call_soon(self._outage.failed, error)

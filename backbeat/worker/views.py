@@ -28,7 +28,7 @@ class WorkerRequest(Request):
         self.time_start = time.time() - (time.monotonic() - delivery.started_at) if delivery.started_at else None
 
     @cached_property
-    def args(self) -> Any:  # type: ignore[override]
+    def args(self) -> Any:
         return self._runner.arguments_of(self._delivery.message)[0]
 
     @cached_property

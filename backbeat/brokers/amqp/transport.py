@@ -16,7 +16,7 @@ from backbeat.brokers.amqp.inbox import AmqpInbox
 from backbeat.brokers.driver import Driver
 from backbeat.exceptions import StorageError
 from backbeat.loop import Loop
-from backbeat.protocol.messages import Outgoing
+from backbeat.protocol.messages import SENT_AT, Outgoing
 
 _FRAMES_A_TURN = 3000
 
@@ -105,6 +105,8 @@ class AmqpDriver(Driver):
             headers, body, content_type, encoding, properties = outgoing.message
             exchange, routing_key, entities = outgoing.route
             self.declare(entities)
+            if SENT_AT in properties:
+                headers = {**headers, SENT_AT: properties[SENT_AT]}
             # The ladder ends at a queue's name. On any other route, the worker that gets the message delays it.
             if not exchange and outgoing.due and (wait := outgoing.due - time.time()) > 0:
                 exchange, rungs, ladder = delays.plan(wait)

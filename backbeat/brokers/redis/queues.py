@@ -124,6 +124,11 @@ class RedisQueues(Queues):
             if cursor == b"0":
                 return removed
 
+    def delayed(self, names: Collection[str], limit: int) -> list[bytes]:
+        lists = set(self._all_lists(list(names)))
+        members = [each.partition(b"\0") for each in self.link.call("ZRANGE", self._prefix + "delayed", 0, limit - 1)]
+        return [envelope for key, _, envelope in members if key in lists]
+
     def dead_letters(self, limit: int) -> list[DeadLetter]:
         ids = self.link.call("ZRANGE", self._prefix + "dead", 0, limit - 1) if limit else []
         commands: list[Command] = [("LRANGE", f"{self._prefix}dead:{each.decode()}", 0, -1) for each in ids]

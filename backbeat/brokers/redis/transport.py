@@ -5,24 +5,35 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from kombu import Queue
 from kombu.transport import redis as kombu_redis
 
+from backbeat.brokers.driver import Driver
 from backbeat.brokers.leases import LeasedDriver
 from backbeat.brokers.redis.queues import RedisQueues
 from backbeat.exceptions import ImproperlyConfigured, StorageError
+from backbeat.protocol.messages import Outgoing
 from backbeat.storage.redis import redis, tls_options
 
 
 class RedisDriver(LeasedDriver):
     def declare(self, entities: Sequence[Any]) -> None:
         for entity in entities:
-            if entity not in self._declared and getattr(getattr(entity, "exchange", entity), "type", "") == "fanout":
+            if isinstance(entity, Queue) and entity.exchange and entity.exchange.type == "fanout":
                 raise ImproperlyConfigured(
-                    f"{entity.name} is a broadcast (fanout) queue, which Redis cannot lease. Give each worker a queue."
+                    f"{entity.alias or entity.name} is a broadcast (fanout) queue, which Redis cannot lease. "
+                    "Give each worker a queue of its own instead."
                 )
         # A worker must still drain a full server, and a sender will be refused at its next step.
         with suppress(redis.OutOfMemoryError):
             super().declare(entities)
+
+    def publish(self, batch: Sequence[Outgoing]) -> None:
+        if batch and (route := batch[0].route).exchange:
+            self.declare(route.declare)
+            if self.channel.typeof(route.exchange).type == "fanout":  # A broadcast, for Celery's workers to hear.
+                return Driver.publish(self, batch)
+        return super().publish(batch)
 
     def purge(self, queue: Any) -> int:
         return super().purge(queue) + int(self.channel.queues.purge_delayed(queue.name))

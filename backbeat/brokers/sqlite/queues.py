@@ -96,6 +96,10 @@ class SqliteQueues(Queues):
         sql = "DELETE FROM messages WHERE queue = ? AND holder IS NULL"
         return self.database.write(lambda db: db.execute(sql, (name,)).rowcount)
 
+    def delayed(self, names: Collection[str], limit: int) -> list[bytes]:
+        sql = "SELECT queue, envelope FROM messages WHERE due IS NOT NULL ORDER BY due LIMIT ?"
+        return [envelope for queue, envelope in self.database.query(sql, (limit,)) if queue in names]
+
     def dead_letters(self, limit: int) -> list[DeadLetter]:
         columns = "id, task, reason, deliveries, queue, parked_at, CAST(envelope AS BLOB)"
         rows = self.database.query(f"SELECT {columns} FROM dead_letters ORDER BY rowid LIMIT ?", (limit,))

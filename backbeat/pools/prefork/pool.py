@@ -147,8 +147,12 @@ class PreforkPool(BasePool):
             child.signal(signum)
             if signum != signal.SIGUSR1:  # That one raises SoftTimeLimitExceeded, which the task may handle.
                 child.sentence, child.retiring = (runs.TERMINATED, int(signum)), True
-                self.loop.timer.call_after(_GRACE_BEFORE_KILL, lambda: child in self._children and child.kill())
+                self.loop.timer.call_after(_GRACE_BEFORE_KILL, self._kill_if_alive, (child,))
         return True
+
+    def _kill_if_alive(self, child: Child) -> None:
+        if child in self._children:
+            child.kill()
 
     def abandon(self) -> None:
         self._stopping = True

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kombu import Exchange, Queue
 from kombu.exceptions import OperationalError
 
-from backbeat import signals
+from backbeat import forks, signals
 from backbeat.app.events import EventDispatcher
 from backbeat.brokers.driver import Driver
 from backbeat.exceptions import ImproperlyConfigured
@@ -63,8 +63,9 @@ class Consumer:
 
         def attempt() -> None:
             try:
-                heartbeat = self.app.conf.broker_heartbeat or 0
-                self.loop.call_soon(self._on_connected, self.app.broker.connect(heartbeat=heartbeat))
+                with forks.held_off():
+                    driver = self.app.broker.connect(heartbeat=self.app.conf.broker_heartbeat or 0)
+                self.loop.call_soon(self._on_connected, driver)
             except Exception as error:
                 self.loop.call_soon(self._on_refused, error)
 

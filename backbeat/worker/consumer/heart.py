@@ -6,7 +6,7 @@ import platform
 import time
 from typing import TYPE_CHECKING, Any
 
-from backbeat import __version__, signals
+from backbeat import __version__, forks, signals
 from backbeat.app.events import EventDispatcher
 from backbeat.bootsteps import Step
 from backbeat.outage import Outage
@@ -51,8 +51,9 @@ class Heartbeat:
             self._send(self._events, "worker-offline")
 
     def _beat(self) -> None:
-        if self._send(self._events, "worker-heartbeat"):
-            signals.heartbeat_sent.send(self)
+        with forks.held_off():
+            if self._send(self._events, "worker-heartbeat"):
+                signals.heartbeat_sent.send(self)
 
     def _beat_if_late(self, events: EventDispatcher) -> None:
         late = time.monotonic() - self._beat_at > self.interval * (1 + _STAND_IN_WHEN_LATE_BY)
