@@ -54,6 +54,7 @@ def period_for(count):
 def measure(contender, count, seconds):
     """Run in a process of its own. Lateness is from the oldest slot that a run serves to its first line."""
     period = period_for(count)
+    CONTENDERS[contender]([], period, [])()  # Import it before the clock starts.
     begin = time.time() + 1 + count * 0.0005  # Time enough to add the jobs.
     due, lateness = array("d"), array("d")  # Each job's next slot, as its scheduler first stated it.
 
@@ -90,7 +91,10 @@ def measure_apart(contender, count, seconds, bytecode):
     # Compiling a module takes memory, so both load theirs as bytecode, as an installed package does.
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
     options = ["--only", contender, "--jobs", str(count), "--seconds", str(seconds)]
-    return json.loads(subprocess.check_output([sys.executable, __file__, *options], env=environment))
+    done = subprocess.run([sys.executable, __file__, *options], env=environment, stdout=subprocess.PIPE)
+    if done.returncode:
+        sys.exit(done.returncode)
+    return json.loads(done.stdout)
 
 
 def compare(counts, seconds, rounds, bytecode):

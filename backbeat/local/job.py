@@ -74,7 +74,7 @@ class Job:
     # A process may hold tens of thousands of jobs.
     __slots__ = (
         *("name", "function", "is_coroutine", "timing", "overlap", "missed", "handle"),
-        *("cancelled", "ended", "runs", "skipped_slots", "missed_slots", "last_run"),
+        *("cancelled", "ended", "runs", "skipped_slots", "missed_slots", "_last_run"),
         *("_host", "_lock", "_due", "_alarm", "_backlog", "_asking", "_running"),
         *("_future", "_failure", "_quiet_until"),
     )
@@ -87,7 +87,9 @@ class Job:
         self.is_coroutine = is_coroutine_function(function)
         self.cancelled = self.ended = False
         self.runs = self.skipped_slots = self.missed_slots = 0
-        self.last_run: LastRun | None = None
+        # A blank for the first run to replace. If each job's first run added an object, the first period of
+        # many jobs would set off the garbage collector, whose pauses make runs late.
+        self._last_run = LastRun(0, 0, 0, None, None, False)
         self.handle: ScheduledTask
         self._host: Host
         self._lock = threading.RLock()
@@ -106,6 +108,10 @@ class Job:
     def start(self, host: Host) -> None:
         self._host = host
         self._plan(None)
+
+    @property
+    def last_run(self) -> LastRun | None:
+        return self._last_run if self.runs else None
 
     def next_time(self) -> float | None:
         """When the next slot is, on the wall clock."""
@@ -126,7 +132,7 @@ class Job:
     def withdraw(self) -> None:
         """Like `cancel`, but a one-off run that has begun still gives the future its outcome."""
         with self._lock:
-            if self.timing.runs_once and (self._running or self.last_run):
+            if self.timing.runs_once and (self._running or self.runs):
                 self._interrupt()
                 return
         self.cancel()
@@ -164,7 +170,7 @@ class Job:
         """The function has returned or raised, or its coroutine was cancelled."""
         last = LastRun(run.scheduled, run.started, self._host.clock.time(), result, error, cancelled)
         with self._lock:
-            self.last_run = last
+            self._last_run = last
             self.runs += 1
         if error is not None:
             self._host.report(self, error)
@@ -299,7 +305,7 @@ class Job:
         if self._failure is not None:
             future.set_exception(self._failure)
         else:
-            future.set_result(self.last_run.result if self.last_run else None)
+            future.set_result(self._last_run.result)
 
     def _on_future_done(self, future: Future[Any]) -> None:
         if future.cancelled():
