@@ -104,5 +104,6 @@ def pss_megabytes(processes):
 
 
 def heap_megabytes(processes):
-    """Resident memory that no file backs, which leaves out the ledger."""
-    return sum(info.rss - info.shared for info in map(psutil.Process.memory_info, processes)) / 1e6
+    """The part of PSS that no file backs, which leaves out the ledger."""
+    reports = "".join(Path(f"/proc/{process.pid}/smaps_rollup").read_text() for process in processes)
+    return sum(map(int, re.findall(r"Pss_Anon:\s+(\d+) kB", reports))) * 1024 / 1e6
