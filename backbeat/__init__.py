@@ -13,9 +13,21 @@ if TYPE_CHECKING:
     from backbeat.app.current import current_app, current_task
     from backbeat.app.registry import shared_task
     from backbeat.app.task import Task
+    from backbeat.canvas import Signature, chain, chord, group, signature
 
 __version__ = "0.1.0"
-__all__ = ["App", "Task", "current_app", "current_task", "shared_task"]
+__all__ = [
+    "App",
+    "Signature",
+    "Task",
+    "chain",
+    "chord",
+    "current_app",
+    "current_task",
+    "group",
+    "shared_task",
+    "signature",
+]
 
 _HOMES = {
     "App": "backbeat.app.app",
@@ -23,6 +35,7 @@ _HOMES = {
     "current_app": "backbeat.app.current",
     "current_task": "backbeat.app.current",
     "shared_task": "backbeat.app.registry",
+    **dict.fromkeys(("Signature", "chain", "chord", "group", "signature"), "backbeat.canvas"),
 }
 
 if "_BACKBEAT_PATCH" in os.environ:  # Set by a worker that restarts itself to be patched; see `patching`.

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, overlo
 from backbeat import logs, signals
 from backbeat.app import finding
 from backbeat.app import task as task_module
+from backbeat.app.builtin import BUILT_IN, clean_backend
 from backbeat.app.current import get_current_task, set_current_app
 from backbeat.app.registry import BindingDecorator, Decorator, Registry
 from backbeat.app.sending import Sender
@@ -53,7 +54,7 @@ class App(Sender):
         self.main = main
         self.module = finding.creating_module(self)
         self.embedded_path = finding.embedded_path(main, self.module, home)
-        self.conf = Settings(self._on_setting_changed)
+        self.conf = Settings(self._on_setting_changed, home=os.path.dirname(self.embedded_path))
         named = {"broker_url": broker, "result_backend": backend, "include": include}
         for name, value in ({name: value for name, value in named.items() if value is not None} | settings).items():
             self.conf.give(Layer.CODE, name, value, "App(...)")
@@ -72,7 +73,8 @@ class App(Sender):
         self.finalized = False
         self._tasks = Registry(self)
         self._discoveries: list[tuple[Any, str | None]] = []
-        self.task(name="celery.backend_cleanup", bind=True, ignore_result=True, base=task_module.Task)(_clean_backend)
+        for name, function in BUILT_IN.items():
+            self.task(function, name=name, bind=True, ignore_result=function is clean_backend, base=task_module.Task)
         if set_as_current:
             self.set_current()
 
@@ -123,7 +125,7 @@ class App(Sender):
     def task(self, *, bind: Literal[True], **options: Any) -> BindingDecorator: ...
     @overload
     def task(self, *, bind: Literal[False] = False, **options: Any) -> Decorator: ...
-    def task(self, function: Any = None, /, **options: Any) -> Any:
+    def task(self, function: Any = None, /, **options: Any) -> Any:  # type: ignore[misc]
         """Make a task of a function: `@app.task`, or `@app.task(...)` with attributes of `Task`."""
         if function is None:
             return lambda function: self.task(function, **options)
@@ -258,10 +260,6 @@ class App(Sender):
 
     def __repr__(self) -> str:
         return f"<App {self.main or self.module.get('__name__')}>"
-
-
-def _clean_backend(task: "TaskType[..., Any]") -> None:
-    task.backend.cleanup()
 
 
 def _picklable(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from kombu.exceptions import EncodeError
 
 from backbeat import signals, states
 from backbeat.app.composing import checked_arguments, refuse_unknown
+from backbeat.app.following import Sequel, pass_on_failure
 from backbeat.app.request import Request
 from backbeat.app.retrying import after_automatic_retry
 from backbeat.context import current_request
@@ -89,11 +90,18 @@ class Run:
             return self.end_with_error(value)
         task, request = self.task, self.request
         self.seconds = time.monotonic() - self.began
+        try:
+            sequel = Sequel(task.app, request, value) if any(request.workflow.values()) else None
+        except Exception as error:
+            error.add_note(f"{task.name} returned, but what follows it in its workflow cannot be sent.")
+            return self._fail(error)
         if self._keeps_results():
             try:
                 self._store(value, states.SUCCESS)
             except EncodeError as error:
                 return self._fail(EncodeError(f"The result of {task.name} cannot be serialised: {error}."))
+        if sequel:
+            sequel.send()
         self.state, self.value = states.SUCCESS, value
         task_id = request.all_headers["id"]
         self._call_hook(task.on_success, value, task_id, request.args, request.kwargs)
@@ -129,6 +137,7 @@ class Run:
         self.state, self.value = states.REVOKED, error
         if self._keeps_errors():
             self._store(error, states.REVOKED)
+        pass_on_failure(self.task.app, self.request, error)
         logger.info("revoked: %s", error)
         expired = error.args == ("expired",)
         signals.task_revoked.send(
@@ -140,6 +149,7 @@ class Run:
         self.state, self.value, self.einfo = states.FAILURE, error, (einfo := ExceptionInfo(error))
         if self._keeps_errors():
             self._store(error, states.FAILURE, einfo.traceback)
+        pass_on_failure(task.app, request, error, einfo.traceback)
         self._call_hook(task.on_failure, error, request.id, request.args, request.kwargs, einfo)
         call = {"args": request.args, "kwargs": request.kwargs}
         signals.task_failure.send(task, task_id=request.id, exception=error, traceback=einfo.tb, einfo=einfo, **call)
@@ -209,9 +219,10 @@ def run_eagerly(
     call: Any = checked_arguments(args, kwargs)
     parent = current_request.get()
     lineage = {"root_id": parent.root_id if parent else task_id, "parent_id": parent and parent.id}
+    links = {"callbacks": options.get("link"), "errbacks": options.get("link_error")}
     while call:
         headers = {**(options.get("headers") or {}), **lineage, "id": task_id, "task": task.name, "retries": retries}
-        request = Request(headers, {"priority": options.get("priority")}, *call)
+        request = Request(headers, {"priority": options.get("priority")}, call[0], call[1], links)
         request.is_eager = True
         run = Run(task, request)
         token = current_request.set(request)
@@ -222,4 +233,4 @@ def run_eagerly(
         call, retries = run.state == states.RETRY and run.value.call, retries + 1
     if run.state == states.FAILURE and (task.app.conf.task_eager_propagates if throw is None else throw):
         raise run.value
-    return EagerResult(task_id, run.value, run.state, run.einfo and run.einfo.traceback, task.app)
+    return EagerResult(task_id, run.value, run.state, run.einfo.traceback if run.einfo else None, task.app)

@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial, partialmethod
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from kombu import Producer
@@ -20,20 +20,23 @@ from backbeat.app.routing import Router
 from backbeat.brokers.broker import Broker
 from backbeat.brokers.connection import make_connection
 from backbeat.conf import Settings
-from backbeat.context import current_request
 from backbeat.exceptions import StorageError
 from backbeat.outage import Outage
 from backbeat.protocol.messages import Outgoing, new_id
-from backbeat.result import AsyncResult
+from backbeat.result import AsyncResult, GroupResult
+from backbeat.result.base import note_child
 from backbeat.results import open_backend
 from backbeat.results.base import Backend
+from backbeat.workflows.signatures import Signature, signature
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
     from backbeat.app.task import Task
+    from backbeat.results.rpc import RpcBackend
 
 logger = logging.getLogger("backbeat.app")
 T = TypeVar("T")
+_AnyResult = AsyncResult[Any]
 
 
 class Sender:
@@ -46,7 +49,7 @@ class Sender:
 
     def __init__(self) -> None:
         self.clock = LamportClock(Lock=native.original("_thread", "allocate_lock"))
-        self.reply_to = new_id()
+        self._id = new_id()
         self.dead_letters = DeadLetters(cast("App", self))
         self._outage = Outage(logger, "A result backend, broker or store that this task's outcome needs")
 
@@ -65,7 +68,20 @@ class Sender:
         url = self.conf.result_backend
         if url is None and urls.scheme(self.broker_url) == "sqlite":
             url = self.broker_url
-        return open_backend(url, self.conf)
+        return open_backend(url, self.conf, lambda: self.broker)
+
+    @property
+    def reply_to(self) -> str:
+        """Where `rpc://` results come back to."""
+        return str(queue.name) if (queue := self._reply_queue) else self._id
+
+    @property
+    def _reply_queue(self) -> Any:
+        return (
+            cast("RpcBackend", self.backend).reply_queue
+            if (self.conf.result_backend or "").startswith("rpc:")
+            else None
+        )
 
     @cached_property
     def router(self) -> Router:
@@ -78,6 +94,19 @@ class Sender:
     def AsyncResult(self, task_id: str) -> "AsyncResult[Any]":
         return AsyncResult(task_id, app=cast("App", self))
 
+    @cached_property
+    def GroupResult(self) -> "type[GroupResult]":
+        """`GroupResult`, for this app."""
+        app = cast("App", self)
+        bound = {
+            "__init__": partialmethod(GroupResult.__init__, app=app),
+            "restore": staticmethod(partial(GroupResult.restore, app=app)),
+        }
+        return type("GroupResult", (GroupResult,), bound)
+
+    def signature(self, task: Any, *args: Any, **keywords: Any) -> Signature:
+        return signature(task, *args, app=cast("App", self), **keywords)
+
     def send_task(
         self,
         name: str,
@@ -86,7 +115,7 @@ class Sender:
         *,
         task_type: "Task[..., Any] | None" = None,
         **options: Any,
-    ) -> "AsyncResult[Any]":
+    ) -> "_AnyResult":
         """Send a task by name, whether or not this process knows it."""
         given = {option: value for option, value in options.items() if value is not None}
         how = {option: given.pop(option) for option in given.keys() & self.TRANSPORT_OPTIONS} if given else {}
@@ -96,8 +125,8 @@ class Sender:
         headers = outgoing.message.headers
         result: AsyncResult[Any] = AsyncResult(headers["id"], app=cast("App", self))
         result.ignored = headers["ignore_result"]
-        if keep_as_child and (parent := current_request.get()) and parent.task_object and parent.task_object.trail:
-            parent.children.append(result)
+        if keep_as_child:
+            note_child(result)
         return result
 
     def prepare(self, name: str, args: Any = None, kwargs: Any = None, **options: Any) -> Outgoing:
@@ -127,6 +156,10 @@ class Sender:
         if connection is not None and connection.as_uri(True) != broker.uri:
             broker = self._broker_behind(connection)
         policy = conf.task_publish_retry_policy | dict(retry_policy) if retry_policy else conf.task_publish_retry_policy
+        if (replies := self._reply_queue) and any(
+            each.message.properties["reply_to"] == replies.name for each in batch
+        ):
+            self.broker.use(lambda driver: driver.declare([replies]))
         broker.publish(batch, policy if (conf.task_publish_retry if retry is None else retry) else {"max_retries": 0})
         if conf.task_send_sent_event or signals.after_task_publish.receivers:
             for outgoing in batch:

@@ -1,14 +1,14 @@
 """A task: a function that can be sent to a worker."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from backbeat import exceptions
-from backbeat.app import retrying, running
+from backbeat.app import following, retrying, running
 from backbeat.app.composing import checked_arguments
 from backbeat.app.current import get_current_app
 from backbeat.app.request import Request
@@ -16,6 +16,7 @@ from backbeat.context import current_request
 from backbeat.durations import Duration
 from backbeat.result import AsyncResult, EagerResult
 from backbeat.results.base import Backend
+from backbeat.workflows.signatures import Signature, group
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -142,6 +143,40 @@ class Task(Generic[P, R]):
         """Run the task here and now, as a worker would, retries included."""
         return running.run_eagerly(self, args, kwargs, {"task_id": task_id, **options}, throw)
 
+    def signature(self, args: Any = None, kwargs: Any = None, options: Any = None, **more: Any) -> Signature:
+        return Signature(self.name, args, kwargs, options, app=self.app, **more)
+
+    subtask = signature
+
+    def s(self, /, *args: Any, **kwargs: Any) -> Signature:
+        """A signature. In a workflow, it is given the previous result before these arguments."""
+        return Signature(self.name, args, kwargs, app=self.app)
+
+    def si(self, /, *args: Any, **kwargs: Any) -> Signature:
+        """An immutable signature: it is given these arguments and no others."""
+        return Signature(self.name, args, kwargs, app=self.app, immutable=True)
+
+    def map(self, it: Iterable[Any]) -> Signature:
+        """One task that calls this one's function with each item."""
+        return Signature("celery.map", (), {"task": self.s(), "it": list(it)}, app=self.app, immutable=True)
+
+    def starmap(self, it: Iterable[Any]) -> Signature:
+        """The same, where each item is a tuple of arguments."""
+        return Signature("celery.starmap", (), {"task": self.s(), "it": list(it)}, app=self.app, immutable=True)
+
+    def chunks(self, it: Iterable[Any], n: int) -> group:
+        """A group with one `starmap` for every `n` items."""
+        if n < 1:
+            raise ValueError(f"A chunk must hold at least 1 item, not {n}.")
+        items = list(it)
+        return group((self.starmap(items[start : start + n]) for start in range(0, len(items), n)), app=self.app)
+
+    def replace(self, sig: Mapping[str, Any]) -> Any:
+        """End this run, and let `sig` stand in for it. Write `return self.replace(...)`, which eager runs need."""
+        if self.request.is_eager or self.request.called_directly:
+            return self.app.signature(sig).apply().get()
+        following.replace(self.app, self.request, sig)
+
     def retry(
         self,
         args: Any = None,
@@ -189,6 +224,11 @@ class Task(Generic[P, R]):
         if self.ignore_result:
             options["ignore_result"] = True
         return options
+
+    @property
+    def sends_itself(self) -> bool:
+        """Whether it has an `apply_async` of its own, which a workflow must not go around."""
+        return type(self).apply_async is not Task.apply_async
 
     def check_arguments(self, args: Any, kwargs: Any) -> None:
         """Raise the TypeError that the call would raise in the worker."""

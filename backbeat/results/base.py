@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
@@ -11,8 +11,9 @@ from kombu.serialization import registry
 
 from backbeat import states, urls
 from backbeat.conf import Settings
-from backbeat.exceptions import ImproperlyConfigured, TimeoutError
+from backbeat.exceptions import ImproperlyConfigured, TaskRevokedError, TimeoutError
 from backbeat.protocol import bodies, failures
+from backbeat.results.chords import SHORTEST_LIFE, Tally
 
 if TYPE_CHECKING:
     from backbeat.app.request import Request
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 Meta = dict[str, Any]
 
 KEY_PREFIX = "celery-task-meta-"
+GROUP_PREFIX = "celery-taskset-meta-"
 _FIRST_POLL, _SLOWEST_POLL = 0.0005, 0.05
 
 
@@ -30,11 +32,15 @@ class Backend(ABC):
     enabled = True
     #: Whether old results go by themselves, without beat's daily call of `cleanup`.
     supports_autoexpire = False
+    #: Whether every process reads the same results.
+    is_shared = True
+    counts_chords = False
 
     def __init__(self, url: str, conf: Settings) -> None:
         self.url = url
         self.conf = conf
         self.expires = conf.result_expires or None
+        self.chord_life = self.expires and max(self.expires, SHORTEST_LIFE)
         self._accepted = bodies.content_types(conf.result_accept_content or conf.accept_content)
         self._content_type, self._encoding, _ = bodies.encode({}, conf.result_serializer)
         if conf.result_serializer != "json" and registry.name_to_type[conf.result_serializer] not in self._accepted:
@@ -45,7 +51,7 @@ class Backend(ABC):
         self._accepted |= {self._content_type}
 
     @abstractmethod
-    def put(self, key: str, value: bytes) -> None: ...
+    def put(self, key: str, value: bytes, only_if_new: bool = False) -> None: ...
 
     @abstractmethod
     def get_many(self, keys: Sequence[str]) -> list[bytes | None]: ...
@@ -59,15 +65,23 @@ class Backend(ABC):
     def close(self) -> None:  # noqa: B027
         """Let go of connections. Later use opens new ones."""
 
-    def watch(self, key: str, deadline: float) -> Generator[bytes | None, None, None]:
-        """Yield the value now, and then whenever it may have changed, until the monotonic `deadline`."""
+    def watch(self, keys: set[str], deadline: float) -> Generator[tuple[str, bytes], None, None]:
+        """Yield the keys with their values now, and then whenever they may have changed.
+
+        Ends at the monotonic `deadline`. The caller takes keys out of the set as it loses interest.
+        """
         pause = _FIRST_POLL
         while True:
-            yield self.get_many([key])[0]
-            if (left := deadline - time.monotonic()) <= 0:
+            began = time.monotonic()
+            yield from self.found(keys)
+            if (left := deadline - (now := time.monotonic())) <= 0:
                 return
-            time.sleep(min(pause, left))
+            time.sleep(min(max(pause, now - began), left))  # Reading many keys must leave the writers time too.
             pause = min(pause * 1.3, _SLOWEST_POLL)
+
+    def found(self, keys: Iterable[str]) -> list[tuple[str, bytes]]:
+        listed = list(keys)
+        return [(key, value) for key, value in zip(listed, self.get_many(listed), strict=True) if value is not None]
 
     def as_uri(self) -> str:
         return urls.mask(self.url)
@@ -76,20 +90,22 @@ class Backend(ABC):
         self, task_id: str, result: Any, state: str, traceback: str | None = None, request: "Request | None" = None
     ) -> None:
         """Raises EncodeError if `result` cannot be serialised."""
-        meta = {
-            "status": state,
-            "result": failures.to_data(result) if isinstance(result, BaseException) else result,
-            "traceback": traceback,
-            "children": [child.as_tuple() for child in request.children] if request else [],
-            "date_done": datetime.now(UTC).isoformat() if state in states.READY_STATES else None,
-            "task_id": task_id,
-        }
+        meta = _new_meta(task_id, result, state, traceback)
         if request:
             meta |= self._facts_of(request)
-        self.put(KEY_PREFIX + task_id, self.encode(meta))
+        self.store_meta(meta, request)
+
+    def store_meta(self, meta: Meta, request: "Request | None") -> None:
+        self.put(KEY_PREFIX + meta["task_id"], self.encode(meta))
+
+    def mark_as_revoked(self, task_id: str) -> None:
+        """Tell callers now about a task that may wait in the broker for long. One that has begun keeps its state."""
+        if self.is_shared:
+            value = self.encode(_new_meta(task_id, TaskRevokedError("revoked"), states.REVOKED, None))
+            self.put(KEY_PREFIX + task_id, value, only_if_new=self.get_task_meta(task_id)["status"] != states.RETRY)
 
     def _facts_of(self, request: "Request") -> Meta:
-        facts: Meta = {}
+        facts: Meta = {"children": [child.as_tuple() for child in request.children]}
         if request.group:
             facts["group_id"] = request.group
         if request.parent_id:
@@ -106,22 +122,62 @@ class Backend(ABC):
         values = self.get_many([KEY_PREFIX + task_id for task_id in task_ids])
         return [self._to_meta(task_id, value) for task_id, value in zip(task_ids, values, strict=True)]
 
-    def wait_for(self, task_id: str, timeout: float | None, on_message: Callable[[Meta], object] | None = None) -> Meta:
-        """The task's final state. `on_message` is given each state that is seen on the way."""
+    def follow(self, task_ids: Iterable[str], timeout: float | None) -> Generator[Meta, None, None]:
+        """Yield each state that is seen, until every task is over or the time is up."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        meta, seen = self._to_meta(task_id, None), None
-        with closing(self.watch(KEY_PREFIX + task_id, deadline)) as values:
-            for value in values:
-                if value is not None and value != seen:
-                    meta, seen = self._to_meta(task_id, value), value
-                    if on_message:
-                        on_message(meta)
+        keys = {KEY_PREFIX + task_id for task_id in task_ids}
+        seen: dict[str, bytes] = {}
+        with closing(self.watch(keys, deadline)) as values:
+            for key, value in values:
+                if key in keys and seen.get(key) != value:
+                    meta = self._to_meta(key.removeprefix(KEY_PREFIX), value)
                     if meta["status"] in states.READY_STATES:
-                        return meta
-        raise not_ready(task_id, meta["status"], timeout)
+                        keys.remove(key)
+                    else:
+                        seen[key] = value
+                    yield meta
+                    if not keys:
+                        return
 
     def forget(self, task_id: str) -> None:
         self.delete(KEY_PREFIX + task_id)
+
+    def save_group(self, group_id: str, as_tuple: Any) -> None:
+        self.put(GROUP_PREFIX + group_id, self.encode({"result": as_tuple}))
+
+    def restore_group(self, group_id: str) -> Any:
+        value = self.get_many([GROUP_PREFIX + group_id])[0]
+        return value and self.decode(value)["result"]
+
+    def delete_group(self, group_id: str) -> None:
+        self.delete(GROUP_PREFIX + group_id)
+
+    def require_chords(self) -> None:
+        if not self.counts_chords:
+            raise ImproperlyConfigured(
+                "A chord, or a group that something follows, is counted in the result backend. "
+                f"Set result_backend to Redis, PostgreSQL or SQLite: {self.as_uri()} stores nothing."
+            )
+
+    def open_chord(self, group_id: str, size: int, afresh: bool) -> None:
+        """Before any member is sent. Only `afresh` lets a chord that has finished run again."""
+        self.require_chords()
+
+    def count_member(self, group_id: str, task_id: str, index: int | None, entry: bytes) -> Tally | list[bytes]:
+        """Count a member once, however often it comes. Whoever is given all the entries must send the body."""
+        self.require_chords()
+        return Tally.NOTHING_TO_DO
+
+    def close_chord(self, group_id: str) -> None:
+        """The body has been sent."""
+        self.require_chords()
+
+    def chord_entry(self, task_id: str, state: str, result: Any) -> bytes:
+        return self.encode([1, task_id, state, _as_data(result)])
+
+    def read_chord_entry(self, entry: bytes) -> tuple[str, str, Any]:
+        _, task_id, state, result = self.decode(entry)
+        return task_id, state, failures.from_data(result) if state in states.EXCEPTION_STATES else result
 
     def encode(self, value: Any) -> bytes:
         return bodies.encode(value, self.conf.result_serializer)[2]
@@ -132,10 +188,25 @@ class Backend(ABC):
     def _to_meta(self, task_id: str, value: bytes | None) -> Meta:
         if value is None:
             return {"status": states.PENDING, "result": None, "traceback": None, "task_id": task_id}
-        meta: Meta = self.decode(value)
+        meta: Meta = self.decode(value) | {"task_id": task_id}
         if meta["status"] in states.EXCEPTION_STATES:
             meta["result"] = failures.from_data(meta["result"])
         return meta
+
+
+def _new_meta(task_id: str, result: Any, state: str, traceback: str | None) -> Meta:
+    return {
+        "status": state,
+        "result": _as_data(result),
+        "traceback": traceback,
+        "children": [],
+        "date_done": datetime.now(UTC).isoformat() if state in states.READY_STATES else None,
+        "task_id": task_id,
+    }
+
+
+def _as_data(result: Any) -> Any:
+    return failures.to_data(result) if isinstance(result, BaseException) else result
 
 
 def not_ready(task_id: str, state: str, timeout: float | None) -> TimeoutError:
@@ -146,10 +217,10 @@ def not_ready(task_id: str, state: str, timeout: float | None) -> TimeoutError:
 class NoBackend(Backend):
     """Stores nothing, and tells whoever asks for a result what to set."""
 
-    enabled = False
+    enabled = is_shared = False
     supports_autoexpire = True
 
-    def put(self, key: str, value: bytes) -> None:
+    def put(self, key: str, value: bytes, only_if_new: bool = False) -> None:
         pass
 
     def get_many(self, keys: Sequence[str]) -> list[bytes | None]:

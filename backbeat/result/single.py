@@ -1,42 +1,24 @@
-"""A task's result, as its caller sees it."""
+"""One task's result."""
 
 import logging
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from backbeat import states
-from backbeat.context import current_request
 from backbeat.durations import Duration, to_seconds
-from backbeat.exceptions import StorageError
-from backbeat.imports import resolve
 from backbeat.protocol.messages import instant
+from backbeat.result.base import current_app, refuse_to_wait_in_a_task
+from backbeat.result.watcher import SLOWEST_POLL, promises_lock, watch
 from backbeat.results.base import Backend, Meta, not_ready
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
 
-__all__ = ["AsyncResult", "EagerResult", "allow_join_result"]
-
 logger = logging.getLogger("backbeat.result")
 R = TypeVar("R")
-
-_SLOWEST_POLL = 0.05
-_joining_allowed: ContextVar[bool] = ContextVar("backbeat.joining_allowed", default=False)
-
-
-@contextmanager
-def allow_join_result() -> Iterator[None]:
-    """Let a task wait for another's result inside this block."""
-    token = _joining_allowed.set(True)
-    try:
-        yield
-    finally:
-        _joining_allowed.reset(token)
 
 
 class AsyncResult(Generic[R]):
@@ -52,12 +34,12 @@ class AsyncResult(Generic[R]):
         id: str,
         backend: Backend | None = None,
         app: "App | None" = None,
-        parent: "AsyncResult[Any] | None" = None,
+        parent: Any = None,
     ) -> None:
         if id is None:
             raise ValueError("AsyncResult needs a task's id, not None.")
         self.id = str(id)
-        self.app: App = app or resolve("backbeat.app.current:get_current_app", "the app")()
+        self.app: App = app or current_app()
         self.parent = parent
         self._backend = backend
 
@@ -72,6 +54,7 @@ class AsyncResult(Generic[R]):
         interval: float | None = None,
         *,
         on_message: Callable[[Meta], object] | None = None,
+        follow_parents: bool = True,
         disable_sync_subtasks: bool = True,
     ) -> R:
         """Wait for the task, and return its value or raise its exception.
@@ -80,8 +63,8 @@ class AsyncResult(Generic[R]):
         """
         if self._final is None and not self.ignored:
             if disable_sync_subtasks:
-                _refuse_to_wait_in_a_task()
-            self._note(self.backend.wait_for(self.id, None if timeout is None else to_seconds(timeout), on_message))
+                refuse_to_wait_in_a_task()
+            list(as_they_end([self], timeout, on_message, ancestors_of(self) if propagate and follow_parents else ()))
         return self._value(propagate)
 
     wait = get
@@ -96,15 +79,15 @@ class AsyncResult(Generic[R]):
             if (left := deadline - time.monotonic()) <= 0:
                 raise not_ready(self.id, state, seconds)
             await asyncio.sleep(min(pause, left))
-            pause = min(pause * 1.5, _SLOWEST_POLL)
+            pause = min(pause * 1.5, SLOWEST_POLL)
         return self._value(propagate)
 
-    def _value(self, propagate: bool) -> Any:
+    def _value(self, propagate: bool) -> R:
         if self._final is None:
-            return None
+            return cast(R, None)
         if propagate and self._final["status"] in states.PROPAGATE_STATES:
             raise self._final["result"]
-        return self._final["result"]
+        return cast(R, self._final["result"])
 
     def then(self, callback: Callable[..., Any], on_error: Callable[..., Any] | None = None) -> Any:
         """Call `callback(result)` once the task is over; or, if it failed, `on_error(exception)` where given.
@@ -114,16 +97,16 @@ class AsyncResult(Generic[R]):
         from vine import ensure_promise
 
         promise = ensure_promise(callback)
-        with _promises_lock:
+        with promises_lock:
             self._promises += ((promise, on_error),)
         if self.ready():
             self._keep_promises()
         else:
-            _watch(self)
+            watch(self)
         return promise
 
     def _keep_promises(self) -> None:
-        with _promises_lock:
+        with promises_lock:
             promises, self._promises = self._promises, ()
         for promise, on_error in promises:
             try:
@@ -187,13 +170,39 @@ class AsyncResult(Generic[R]):
     def failed(self) -> bool:
         return self.state == states.FAILURE
 
+    @property
+    def children(self) -> list[Any] | None:
+        """The results of the tasks that this one sent."""
+        from backbeat.result.groups import result_from_tuple
+
+        children = self._meta.get("children")
+        return children and [result_from_tuple(each, self.app) for each in children]
+
+    def collect(self, **options: Any) -> Iterator[tuple[Any, Any]]:
+        """Wait for this task and all that descend from it, and yield each result with its value."""
+        line: list[Any] = [self]
+        for result in line:
+            yield result, result.get(**options)
+            line += result.children or ()
+
+    def maybe_throw(self) -> None:
+        """Raise the task's exception, if it has failed."""
+        if self.ready():
+            self._value(propagate=True)
+
+    def revoke(self, terminate: bool = False, signal: str | int | None = None) -> None:
+        """See `app.control.revoke`."""
+        self.app.control.revoke(self.id, terminate=terminate, signal=signal)
+
     def forget(self) -> None:
-        """Delete the stored result."""
-        self._final = None
-        self.backend.forget(self.id)
+        """Delete the stored result, and those of the steps before it."""
+        for each in (self, *ancestors_of(self)):
+            each._final = None
+            each.backend.forget(each.id)
 
     def as_tuple(self) -> tuple[Any, Any]:
-        return (self.id, self.parent and self.parent.as_tuple()), None
+        """Plain data, for `result_from_tuple`."""
+        return (self.id, None if self.parent is None else self.parent.as_tuple()), None
 
     def __eq__(self, other: object) -> bool:
         return self.id == (other.id if isinstance(other, AsyncResult) else other)
@@ -226,46 +235,52 @@ class EagerResult(AsyncResult[R]):
     def forget(self) -> None:
         pass
 
-
-def _refuse_to_wait_in_a_task() -> None:
-    request = current_request.get()
-    if request is not None and not request.is_eager and not _joining_allowed.get():
-        raise RuntimeError(
-            "A task that waits for another can leave every slot of the pool waiting. "
-            "Use a chain or a chord, or pass disable_sync_subtasks=False."
-        )
+    def revoke(self, terminate: bool = False, signal: str | int | None = None) -> None:
+        pass
 
 
-_promises_lock = threading.Lock()
-_watched: dict[int, AsyncResult[Any]] = {}
-_watcher: threading.Thread | None = None
+def as_they_end(
+    results: "Sequence[AsyncResult[Any]]",
+    timeout: Duration | None,
+    on_message: Callable[[Meta], object] | None = None,
+    ancestors: "Iterable[AsyncResult[Any]]" = (),
+) -> "Iterator[AsyncResult[Any]]":
+    """Yield each result once it is ready. Raises TimeoutError, or the exception of an ancestor that failed.
 
-
-def _watch(result: AsyncResult[Any]) -> None:
-    """One thread polls for all the results that have callbacks, and ends when none is left."""
-    global _watcher
-    with _promises_lock:
-        _watched[id(result)] = result
-        if _watcher is None or not _watcher.is_alive():
-            _watcher = threading.Thread(target=_poll_watched, name="backbeat-results", daemon=True)
-            _watcher.start()
-
-
-def _poll_watched() -> None:
-    global _watcher
-    while True:
-        time.sleep(_SLOWEST_POLL)
-        with _promises_lock:
-            if not _watched:
-                _watcher = None
+    Celery's workers do not always pass a failure on to the steps that will now never run.
+    """
+    yield from [each for each in results if each._final or each.ignored]
+    waiting: dict[str, list[AsyncResult[Any]]] = {}
+    for each in results:
+        if not (each._final or each.ignored):
+            waiting.setdefault(each.id, []).append(each)
+    if not waiting:
+        return
+    seconds = None if timeout is None else to_seconds(timeout)
+    latest: dict[str, str] = {}
+    with closing(results[0].backend.follow([*waiting, *(each.id for each in ancestors)], seconds)) as metas:
+        for meta in metas:
+            task_id = meta["task_id"]
+            latest[task_id] = meta["status"]
+            if task_id not in waiting:
+                if meta["status"] in states.PROPAGATE_STATES:
+                    raise meta["result"]
+                continue
+            if on_message:
+                on_message(meta)
+            for each in waiting.pop(task_id) if meta["status"] in states.READY_STATES else ():
+                each._note(meta)
+                yield each
+            if not waiting:
                 return
-            results = list(_watched.items())
-        for key, result in results:
-            try:
-                if result.ready():
-                    del _watched[key]
-            except StorageError:
-                break
-            except Exception:
-                logger.exception("The result %s cannot be read, so its callbacks will not run", result.id)
-                del _watched[key]
+    late = next(iter(waiting))
+    raise not_ready(late, latest.get(late, states.PENDING), seconds)
+
+
+def ancestors_of(result: Any) -> "list[AsyncResult[Any]]":
+    """The single tasks before it in its chain. A group's failure arrives as a ChordError instead."""
+    found = []
+    while (result := result.parent) is not None:
+        if isinstance(result, AsyncResult):
+            found.append(result)
+    return found

@@ -1,0 +1,44 @@
+"""What ties a result to the code around it: the current app, and the task that is running."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from backbeat.context import current_request
+from backbeat.imports import resolve
+
+if TYPE_CHECKING:
+    from backbeat.app.app import App
+
+_joining_allowed: ContextVar[bool] = ContextVar("backbeat.joining_allowed", default=False)
+
+
+@contextmanager
+def allow_join_result() -> Iterator[None]:
+    """Let a task wait for another's result inside this block."""
+    token = _joining_allowed.set(True)
+    try:
+        yield
+    finally:
+        _joining_allowed.reset(token)
+
+
+def refuse_to_wait_in_a_task() -> None:
+    request = current_request.get()
+    if request is not None and not request.is_eager and not _joining_allowed.get():
+        raise RuntimeError(
+            "A task that waits for another can leave every slot of the pool waiting. "
+            "Use a chain or a chord, or pass disable_sync_subtasks=False."
+        )
+
+
+def current_app() -> "App":
+    app: App = resolve("backbeat.app.current:get_current_app", "the app")()
+    return app
+
+
+def note_child(result: Any) -> None:
+    """The running task, if there is one, has sent this."""
+    if (parent := current_request.get()) and parent.task_object and parent.task_object.trail:
+        parent.children.append(result)

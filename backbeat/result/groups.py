@@ -1,0 +1,172 @@
+"""Several results as one."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from backbeat import states
+from backbeat.durations import Duration
+from backbeat.protocol.messages import new_id
+from backbeat.result.base import current_app, refuse_to_wait_in_a_task
+from backbeat.result.single import AsyncResult, ancestors_of, as_they_end
+from backbeat.results.base import Backend, Meta
+
+if TYPE_CHECKING:
+    from backbeat.app.app import App
+
+
+class ResultSet:
+    """Results in order. Each question about them is one read from the backend."""
+
+    parent: Any = None
+
+    def __init__(self, results: Iterable[Any] | None = None, app: "App | None" = None) -> None:
+        self.results = list(results or ())
+        self.app: App = app or (self.results[0].app if self.results else current_app())
+
+    @property
+    def backend(self) -> Backend:
+        return self.app.backend
+
+    def get(
+        self,
+        timeout: Duration | None = None,
+        propagate: bool = True,
+        interval: float | None = None,
+        callback: Callable[[str, Any], object] | None = None,
+        *,
+        on_message: Callable[[Meta], object] | None = None,
+        disable_sync_subtasks: bool = True,
+    ) -> list[Any]:
+        """Wait for all the tasks, and return their values in order; or raise as soon as one has failed.
+
+        `callback(task_id, value)` is called as each task ends.
+        """
+        singles = self._singles()
+        if disable_sync_subtasks and not all(each._final for each in singles):
+            refuse_to_wait_in_a_task()
+        values = {}
+        for each in as_they_end(singles, timeout, on_message, ancestors_of(self) if propagate else ()):
+            values[each.id] = each._value(propagate)
+            if callback:
+                callback(each.id, values[each.id])
+        return self.shaped(values)
+
+    join = join_native = get
+
+    def iter_native(self, timeout: Duration | None = None) -> Iterator[tuple[str, Meta]]:
+        """Yield each task's id and stored state, as it ends."""
+        return ((each.id, each._meta) for each in as_they_end(self._singles(), timeout))
+
+    def shaped(self, values: Mapping[str, Any]) -> list[Any]:
+        """The value for each result's id, with a list for each group within."""
+        return [each.shaped(values) if isinstance(each, ResultSet) else values[each.id] for each in self.results]
+
+    def _singles(self) -> list[AsyncResult[Any]]:
+        return [one for each in self.results for one in (each._singles() if isinstance(each, ResultSet) else [each])]
+
+    def _states(self) -> list[str]:
+        singles = self._singles()
+        if open_ones := [each for each in singles if each._final is None]:
+            for each, meta in zip(open_ones, self.backend.get_task_metas([r.id for r in open_ones]), strict=True):
+                each._note(meta)
+        return [each._final["status"] if each._final else states.PENDING for each in singles]
+
+    def ready(self) -> bool:
+        return states.PENDING not in self._states()
+
+    def waiting(self) -> bool:
+        return not self.ready()
+
+    def successful(self) -> bool:
+        return all(state == states.SUCCESS for state in self._states())
+
+    def failed(self) -> bool:
+        return states.FAILURE in self._states()
+
+    def completed_count(self) -> int:
+        """How many have succeeded."""
+        return self._states().count(states.SUCCESS)
+
+    def add(self, result: Any) -> None:
+        if result not in self.results:
+            self.results.append(result)
+
+    def forget(self) -> None:
+        for each in self.results:
+            each.forget()
+
+    def revoke(self, terminate: bool = False, signal: str | int | None = None) -> None:
+        if task_ids := [each.id for each in self._singles() if each._final is None]:
+            self.app.control.revoke(task_ids, terminate=terminate, signal=signal)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.results)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.results[index]
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {len(self)} results>"
+
+
+class GroupResult(ResultSet):
+    """The results of a group. Once saved, any process can restore them by the group's id."""
+
+    def __init__(
+        self, id: str | None = None, results: Iterable[Any] | None = None, parent: Any = None, app: "App | None" = None
+    ) -> None:
+        super().__init__(results, app)
+        self.id = str(id or new_id())
+        self.parent = parent
+
+    @property
+    def children(self) -> list[Any]:
+        return self.results
+
+    def save(self) -> "GroupResult":
+        self.backend.save_group(self.id, self.as_tuple())
+        return self
+
+    def delete(self) -> None:
+        """Delete what `save` stored. The members' results stay."""
+        self.backend.delete_group(self.id)
+
+    @classmethod
+    def restore(cls, id: str, app: "App | None" = None) -> "GroupResult | None":
+        app = app or current_app()
+        saved = app.backend.restore_group(str(id))
+        return result_from_tuple(saved, app) if saved else None
+
+    def as_tuple(self) -> tuple[Any, Any]:
+        parent = None if self.parent is None else self.parent.as_tuple()
+        return (self.id, parent), [each.as_tuple() for each in self.results]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        return self.id == (other.id if isinstance(other, GroupResult) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return result_from_tuple, (self.as_tuple(),)
+
+    def __str__(self) -> str:
+        return self.id
+
+    def __repr__(self) -> str:
+        return f"<GroupResult: {self.id}, {len(self)} results>"
+
+
+def result_from_tuple(data: Any, app: "App | None" = None) -> Any:
+    """The result whose `as_tuple` gave this."""
+    (result_id, parent), members = data
+    parent = parent and result_from_tuple(parent, app)
+    if members is None:
+        return AsyncResult(result_id, None, app, parent)
+    return GroupResult(result_id, [result_from_tuple(each, app) for each in members], parent, app)

@@ -1,0 +1,306 @@
+"""A call that has not been made yet, and the three ways of combining such calls."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+from backbeat.protocol.failures import brief
+from backbeat.protocol.messages import new_id
+from backbeat.result.base import current_app
+from backbeat.workflows.eager import run_here
+from backbeat.workflows.launching import Launch, result_of, sending_options
+from backbeat.workflows.steps import arrange, as_list, give_ids
+
+if TYPE_CHECKING:
+    from backbeat.app.app import App
+
+
+def _item(key: str) -> Any:
+    return property(lambda self: self[key], lambda self, value: self.__setitem__(key, value))
+
+
+class Signature(dict[str, Any]):
+    """A task's name, arguments and options. It is a dict, so it can be an argument of another task."""
+
+    _app: "App | None" = None
+
+    task = name = _item("task")
+    args = _item("args")
+    kwargs = _item("kwargs")
+    options = _item("options")
+    immutable = _item("immutable")
+    subtask_type = _item("subtask_type")
+
+    def __init__(
+        self,
+        task: Any,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+        *,
+        immutable: bool = False,
+        app: "App | None" = None,
+        **more_options: Any,
+    ) -> None:
+        if not isinstance(task, str):
+            if not hasattr(task, "apply_async"):
+                raise TypeError(f"A signature needs a task or a task's name, not {task!r:.80}.")
+            task, app = task.name, app or task.app
+        if args is not None and not isinstance(args, tuple | list):
+            raise TypeError(f"A signature's args must be a list or a tuple, not {args!r:.80}. For one, write (x,).")
+        self._app = app
+        super().__init__(
+            task=task,
+            args=tuple(args or ()),
+            kwargs=dict(kwargs or ()),
+            options={**options, **more_options} if options else more_options,
+            subtask_type=None,
+            immutable=immutable,
+        )
+
+    @property
+    def app(self) -> "App":
+        return self._app or current_app()
+
+    @property
+    def type(self) -> Any:
+        """The task that it calls."""
+        return self.app.tasks[self.task]
+
+    @property
+    def id(self) -> str | None:
+        task_id: str | None = self.options.get("task_id")
+        return task_id
+
+    def delay(self, *args: Any, **kwargs: Any) -> Any:
+        return self.apply_async(args, kwargs)
+
+    def apply_async(self, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        """Send it, with `args` before its own, and return its result. A group's is a GroupResult."""
+        app = self.app
+        how = {name: options.pop(name) for name in options.keys() & app.TRANSPORT_OPTIONS}
+        steps = arrange(self, _checked(args), kwargs, options)
+        if len(steps) == 1 and steps[0]["subtask_type"] is None:
+            call, task = steps[0], app.tasks.get(steps[0]["task"])
+            options = sending_options(call["options"]) | how
+            if task is None:
+                return app.send_task(call["task"], call["args"], call["kwargs"], **options)
+            return task.apply_async(call["args"], call["kwargs"], **options)
+        if app.conf.task_always_eager:
+            return run_here(app, give_ids(steps, None))
+        launch = Launch(app)
+        result = launch.add(steps, as_child=how.pop("add_to_parent", True))
+        launch.send(**how)
+        return result
+
+    def apply(self, args: Any = None, kwargs: Any = None, throw: bool | None = None, **options: Any) -> Any:
+        """Run it here and now, and return its result."""
+        return run_here(self.app, give_ids(arrange(self, _checked(args), kwargs, options), None), throw)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the task's function. Calling a chain, a group or a chord sends it instead."""
+        if self.subtask_type:
+            return self.apply_async(args, kwargs)
+        call = arrange(self, args, kwargs)[0]
+        return self.type(*call["args"], **call["kwargs"])
+
+    def clone(self, args: Any = None, kwargs: Any = None, **options: Any) -> Self:
+        """A copy, with `args` before its own."""
+        copy: Self = signature(dict(self), app=self._app)  # type: ignore[assignment]
+        if not self.immutable:
+            copy.args = (*_checked(args), *self.args)
+            if kwargs:
+                own = copy.kwargs
+                copy.kwargs = own | ({"kwargs": own.get("kwargs", {}) | kwargs} if self.subtask_type else kwargs)
+        return copy.set(**options)
+
+    def replace(self, args: Any = None, kwargs: Any = None, options: Any = None) -> Self:
+        """A copy that has these in place of its own."""
+        copy = self.clone()
+        given = {"args": args, "kwargs": kwargs, "options": options}
+        copy.update({key: value for key, value in given.items() if value is not None})
+        return copy
+
+    def set(self, immutable: bool | None = None, **options: Any) -> Self:
+        if immutable is not None:
+            self.immutable = immutable
+        self.options.update(options)
+        return self
+
+    def link(self, callback: Any) -> Any:
+        """Send `callback` with this one's result, once it has succeeded. Returns `callback`."""
+        self.options["link"] = [*as_list(self.options.get("link")), *map(_as_signature, as_list(callback))]
+        return callback
+
+    def link_error(self, errback: Any) -> Any:
+        """Call `errback` if this one fails. Returns `errback`."""
+        self.options["link_error"] = [*as_list(self.options.get("link_error")), *map(_as_signature, as_list(errback))]
+        return errback
+
+    def on_error(self, errback: Any) -> Self:
+        self.link_error(errback)
+        return self
+
+    def freeze(self, _id: str | None = None) -> Any:
+        """Fix the ids now, and return the result that sending it will fill."""
+        self.update(self.clone())  # Its parts may be parts of other workflows too, or of this one twice.
+        self._fix_ids(_id)
+        return result_of(self.app, give_ids(arrange(self), None))
+
+    def _fix_ids(self, last_id: str | None) -> None:
+        self.options["task_id"] = self.id or last_id or new_id()
+
+    def stamp(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("Backbeat has no Signature.stamp. Use .set(headers={...}) instead.")
+
+    def __or__(self, other: Any) -> "Signature":  # type: ignore[override]
+        return chain(*self._as_links(), *_as_signature(other)._as_links())
+
+    def __ior__(self, other: Any) -> "Signature":  # type: ignore[override]
+        return self.__or__(other)
+
+    def _as_links(self) -> "list[Signature]":
+        """What it adds to a longer chain."""
+        return [self]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return signature, (dict(self),)
+
+    def __repr__(self) -> str:
+        arguments = [*map(brief, self.args), *(f"{name}={brief(value)}" for name, value in self.kwargs.items())]
+        return f"{self.task}({', '.join(arguments)})"
+
+
+class _Workflow(Signature):
+    def __init__(self, kind: str, parts: dict[str, Any], first: Any, options: dict[str, Any]) -> None:
+        options["app"] = options.get("app") or getattr(first, "_app", None)
+        super().__init__(f"celery.{kind}", (), parts, **options)
+        self.subtask_type = kind
+
+    @property
+    def tasks(self) -> list[Signature]:
+        tasks: list[Signature] = self.kwargs["tasks"]
+        return tasks
+
+
+class chain(_Workflow):
+    """Runs its tasks in turn, and gives each the result of the one before."""
+
+    def __init__(self, *tasks: Any, **options: Any) -> None:
+        links = _listed(tasks)
+        super().__init__("chain", {"tasks": links}, links and links[0], options)
+
+    def _as_links(self) -> list[Signature]:
+        return [self] if self.options or self.args or self.immutable or "kwargs" in self.kwargs else self.tasks
+
+    def _fix_ids(self, last_id: str | None) -> None:
+        for number, task in enumerate(self.tasks, 1):
+            task._fix_ids(self.id or last_id if number == len(self.tasks) else None)
+        self.options["task_id"] = self.tasks[-1].id if self.tasks else None
+
+    def __repr__(self) -> str:
+        return " | ".join(map(repr, self.tasks)) or "chain()"
+
+
+class group(_Workflow):
+    """Runs its tasks side by side. A group inside a group adds its members to the outer one."""
+
+    def __init__(self, *tasks: Any, **options: Any) -> None:
+        members = _listed(tasks)
+        super().__init__("group", {"tasks": members}, members and members[0], options)
+
+    def link(self, callback: Any) -> NoReturn:
+        raise TypeError("A group has no one result to pass on. Write group(...) | callback, which makes a chord.")
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self.apply_async(args, **options)
+
+    def __or__(self, other: Any) -> Signature:  # type: ignore[override]
+        return chord(self, other)
+
+    def _fix_ids(self, last_id: str | None) -> None:
+        super()._fix_ids(last_id)
+        for task in self.tasks:
+            task._fix_ids(None)
+
+    def __repr__(self) -> str:
+        return f"group({brief(self.tasks)})"
+
+
+class chord(_Workflow):
+    """Runs the group `header`, and then `body` with the list of its results."""
+
+    def __init__(self, header: Any, body: Any = None, **options: Any) -> None:
+        header = _as_signature(header) if isinstance(header, Mapping) else header
+        header = header if isinstance(header, group) else group(header)
+        body = None if body is None else _as_signature(body)
+        super().__init__("chord", {"header": header, "body": body}, header if header._app else body, options)
+
+    @property
+    def tasks(self) -> list[Signature]:
+        tasks: list[Signature] = self.kwargs["header"].tasks
+        return tasks
+
+    @property
+    def body(self) -> Signature | None:
+        body: Signature | None = self.kwargs["body"]
+        return body
+
+    def __call__(self, body: Any = None, **options: Any) -> Any:
+        whole = self if body is None else signature({**self, "kwargs": self.kwargs | {"body": body}}, app=self._app)
+        whole._app = whole._app or getattr(body, "_app", None)
+        return whole.apply_async(**options)
+
+    def _fix_ids(self, last_id: str | None) -> None:
+        self.kwargs["header"]._fix_ids(None)
+        if self.body is not None:
+            self.body._fix_ids(self.id or last_id)
+            self.options["task_id"] = self.body.id
+
+    def __repr__(self) -> str:
+        return f"chord({self.kwargs['header']!r}, {self.body!r})"
+
+
+def signature(task: Any, *args: Any, app: "App | None" = None, **keywords: Any) -> Signature:
+    """A signature from a task, a task's name, or the dict that a signature arrives as. Another is copied."""
+    if not isinstance(task, Mapping):
+        return Signature(task, *args, app=app, **keywords)
+    if args or keywords or not isinstance(task.get("task"), str):
+        raise TypeError('A dict must be a whole signature, with at least "task". To change it, use its clone().')
+    app, kind, parts = app or getattr(task, "_app", None), task.get("subtask_type"), dict(task.get("kwargs") or ())
+    made: Signature
+    if kind == "chord":
+        header, body = parts["header"], parts.get("body")
+        copied = signature(header, app=app) if isinstance(header, Mapping) else _copies(header, app)
+        made = chord(copied, body and signature(body, app=app), app=app)
+    elif kind in ("chain", "group"):
+        made = (chain if kind == "chain" else group)(_copies(parts["tasks"], app), app=app)
+    else:
+        made = Signature(task["task"], app=app)
+    made.update(args=tuple(task.get("args") or ()), kwargs=parts | made.kwargs, options=dict(task.get("options") or ()))
+    made.update(subtask_type=kind, immutable=bool(task.get("immutable")))
+    return made
+
+
+def _copies(tasks: Any, app: "App | None") -> list[Signature]:
+    return [signature(each, app=app) for each in as_list(tasks)]
+
+
+def _as_signature(value: Any) -> Signature:
+    if isinstance(value, Signature):
+        return value
+    if isinstance(value, Mapping):
+        return signature(value)
+    hint = " Write .s(...), not .delay(...)." if hasattr(value, "ready") else ""
+    raise TypeError(f"A workflow is made of signatures, such as add.s(2, 3), not of {value!r:.80}.{hint}")
+
+
+def _listed(tasks: tuple[Any, ...]) -> list[Signature]:
+    """Signatures may be given one by one, or as one iterable."""
+    one_iterable = len(tasks) == 1 and isinstance(tasks[0], Iterable) and not isinstance(tasks[0], Mapping | str)
+    return [_as_signature(each) for each in (tasks[0] if one_iterable else tasks)]
+
+
+def _checked(args: Any) -> Sequence[Any]:
+    if args is not None and not isinstance(args, tuple | list):
+        raise TypeError(f"A task's args must be a list or a tuple, not a {type(args).__name__}. For one, write (x,).")
+    return args or ()
