@@ -1,4 +1,12 @@
-"""Beat: which slots are due, claiming each once, and sending it."""
+"""Beat: which slots are due, claiming each once, and sending it.
+
+Celery's interface    entry, scheduler (with agenda), persistent; service, embedded, program
+Reading jobs          declare, checks, code
+Policy, with no I/O   records, timetable, plan, slots, runs
+One beat at work      node, engine, courier, releases, retention, election
+Other processes       ledger for workers; overview, live, views and why for people
+Storage               book, over one of stores/
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Collection, Mapping
 from copy import copy
+from functools import cache
+from inspect import signature
 from typing import TYPE_CHECKING, Any
 
 from backbeat.beat.declare import jobs_in_code, read_entry, refusal
@@ -30,13 +32,21 @@ def make_entry(app: "App", name: str, written: Any, kind: type[ScheduleEntry] = 
     """The entry that was written as a mapping; None if it is turned off."""
     if isinstance(written, ScheduleEntry):
         return _adopt(app, name, written)
-    fields = read_entry(name, written)
+    own = _own_parameters(kind.__init__) if isinstance(written, Mapping) else ()
+    extra = {key: written[key] for key in own if key in written}
+    fields = read_entry(name, {key: written[key] for key in written if key not in extra} if extra else written)
     if fields is None:
         return None
     policies = fields.pop("policies")
-    entry = kind(**fields, name=name, app=app)
+    entry = kind(**fields, **extra, name=name, app=app)
     entry.policies = policies
     return entry
+
+
+@cache
+def _own_parameters(initialiser: Callable[..., None]) -> frozenset[str]:
+    """What a subclass of ScheduleEntry takes besides, and its entries may therefore have as keys."""
+    return frozenset(signature(initialiser).parameters).difference(signature(ScheduleEntry.__init__).parameters)
 
 
 def _adopt(app: "App", name: str, entry: ScheduleEntry) -> ScheduleEntry:

@@ -53,6 +53,7 @@ class ScheduleEntry:
     policies: Mapping[str, Any] = MappingProxyType({})
     last_run_at: Any = None
     total_run_count = 0
+    relative = False
     #: The `last_run_at` that the entry was made with, if it was given one.
     given_last_run_at: datetime | None = None
     #: Counts edits to all entries, so that a scheduler can tell at a glance that there has been none.
@@ -78,13 +79,10 @@ class ScheduleEntry:
         self.kwargs = kwargs or {}
         self.options = options or {}
         self.schedule = maybe_schedule(schedule, relative, app=app)
+        self.relative = bool(getattr(self.schedule, "relative", relative))
         self.given_last_run_at = last_run_at
         self.last_run_at = last_run_at or self.default_now()
         self.total_run_count = total_run_count or 0
-
-    @property
-    def relative(self) -> bool:
-        return bool(getattr(self.schedule, "relative", False))
 
     def default_now(self) -> datetime:
         now: datetime = (self.schedule or self.app).now() if self.schedule or self.app else datetime.now(UTC)
@@ -118,6 +116,7 @@ class ScheduleEntry:
         """Take the editable fields of `other`, and keep the run state."""
         for name in _EDITABLE:
             setattr(self, name, getattr(other, name))
+        self.relative = other.relative
 
     def editable_fields_equal(self, other: "ScheduleEntry") -> bool:
         return all(getattr(self, name) == getattr(other, name) for name in _EDITABLE)

@@ -15,6 +15,7 @@ from backbeat.beat.records import Job, Run
 from backbeat.beat.stores import files
 from backbeat.beat.stores.location import Location, locate_shared, namespace_of
 from backbeat.clock import SYSTEM_CLOCK, Clock
+from backbeat.exceptions import TaskRevokedError
 from backbeat.storage import sqlite
 
 if TYPE_CHECKING:
@@ -81,7 +82,8 @@ class RunLedger:
             if outcome == "lost" and run.stage == "running" and self._worker not in (None, run.worker):
                 return  # A copy of the message was handed back, while the run goes on elsewhere.
             plan = Plan(book.app_name, jobs.get(run.job), now)
-            runs.end(plan, run, outcome, _in_words(error), back_in)
+            reason = None if outcome == "succeeded" else _in_words(error)
+            runs.end(plan, run, outcome, reason, back_in, was_stopped=isinstance(error, TaskRevokedError))
             book.commit(plan)
 
         self._with_book(task_id, headers, attempt)

@@ -200,7 +200,8 @@ class LiveSchedule(Overview):
         return plan
 
     def _send(self, plan: Plan) -> None:
-        code, location = self._own_code(), self._location
+        code = self._own_code()  # Its arguments may be of types that JSON does not keep.
+        location = self._location
         engine = Engine(self._book, code, Courier(self._app, code, location), patience_of(self._app, location))
         try:
             failures = [receipt for receipt in engine.carry_out([plan]).values() if isinstance(receipt, Exception)]
@@ -219,7 +220,7 @@ class LiveSchedule(Overview):
 
     def _timetable(self, job: Job) -> Timetable | None:
         """None if the job needs code that this process does not have."""
-        code = self._own_code() if job.owner == "code" else self._new_code()
+        code = self._code_for(job)
         try:
             return code.timetable(job) if code.can_send(job) else None
         except ValueError as error:

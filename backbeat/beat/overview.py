@@ -44,14 +44,15 @@ class Overview:
 
     def list(self, search: str = "", offset: int = 0, limit: int | None = None) -> builtins.list[JobInfo]:
         """The jobs whose names contain `search`, in order of name."""
-        code, jobs = self._own_code(), self._jobs(self._names(search)[offset:])
-        return [job_info(job, code) for job in islice(jobs, limit)]
+        names = self._names(search)[offset:][:limit]
+        return [job_info(job, self._code_for(job)) for job in self._jobs(names)]
 
     def count(self, search: str = "") -> int:
         return len(self._names(search))
 
     def get(self, name: str) -> JobInfo:
-        return job_info(self._job(name)[1], self._own_code())
+        job = self._job(name)[1]
+        return job_info(job, self._code_for(job))
 
     def history(self, name: str | None = None, limit: int | None = None) -> builtins.list[HistoryRow]:
         """One job's latest rows, or those of all jobs, newest first. A removed job's stay until they are old."""
@@ -59,14 +60,16 @@ class Overview:
         rows = self._book.history(name, 0, max(0, limit)) if name is None or _could_be_a_name(name) else []
         if name is not None and not rows:
             self._job(name)
-        code = self._own_code()
-        zones = {job.name: code.zone_of(job) for job in self._book.scan(Job, [*{row.job for row in rows}])}
+        zones = {
+            job.name: self._code_for(job).zone_of(job) for job in self._book.scan(Job, [*{row.job for row in rows}])
+        }
         rows.sort(key=lambda row: row.slot, reverse=True)
-        return [history_row(row, zones.get(row.job, code.zone)) for row in rows]
+        return [history_row(row, zones.get(row.job) or self._app.timezone) for row in rows]
 
     def why(self, name: str) -> str:
         """What has become of the job, and when it runs next, in a sentence."""
-        (now, job), code = self._job(name), self._own_code()
+        now, job = self._job(name)
+        code = self._code_for(job)
         active = [*self._book.read(runs=job.active).runs.values()]
         recent, beats = self._book.history(name, 0, 2), [*self._book.scan(Presence)]
         return str(Explanation(job, job_info(job, code), recent, active, beats, now, code.zone_of(job)))
@@ -108,6 +111,10 @@ class Overview:
     def _new_code(self) -> Code:
         return Code(self._app.timezone, self._app.conf.beat_cron_starting_deadline)
 
+    def _code_for(self, job: Job) -> Code:
+        """Most jobs are all data, and reading them takes no look at the code's own."""
+        return self._own_code() if job.definition.code else self._new_code()
+
     def _own_code(self) -> Code:
         if self._code_as_written is None:
             self._app.import_modules()
@@ -123,10 +130,14 @@ class Overview:
         return not self.beats()
 
     def _names(self, search: str = "") -> builtins.list[str]:
-        release, code = self._book.release()[1], self._own_code()
+        release = self._book.release()[1]
         names = set(self._book.store.keys(Job.kind)).difference(release.retired)
         if self._is_unattended():
-            if release.current != code.version:  # The stored jobs that are the code's may have left it.
+            code = self._own_code()
+            if (release.current, release.installed) != (
+                code.version,
+                True,
+            ):  # The stored jobs that are the code's may have left it.
                 names = {job.name for job in self._book.scan(Job, [*names]) if job.owner == "live"}
             names.update(code.definitions)
         return sorted(name for name in names if search.casefold() in name.casefold())

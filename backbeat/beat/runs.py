@@ -128,29 +128,29 @@ def renew(plan: Plan, run: Run, worker: str, lease: int) -> None:
         plan.put(run)
 
 
-def end(plan: Plan, run: Run, ending: Ending, error: str | None, back_in: int) -> None:
-    """`back_in` is how long a run that is not over will be out of its queue."""
+def end(plan: Plan, run: Run, ending: Ending, error: str | None, back_in: int, was_stopped: bool) -> None:
+    """`back_in` is how long a run that is not over will be out of its queue; `was_stopped`, that a worker ended it."""
     if run.stage == "closed":
         return
     run.token = None
-    if ending in ("retry", "lost") and not run.replaced:
+    goes_on, succeeded = ending in ("retry", "lost"), ending == "succeeded"
+    if goes_on and not run.replaced:
         run.stage, run.outcome = "queued", "running" if ending == "retry" else "sent"
         run.reason = f"waiting to retry ({error})" if ending == "retry" else error or "it was handed back"
         run.ready_at = plan.now + back_in
         run.wake, run.absences, run.overdue = run.ready_at + SECOND, 0, False
         plan.put(run)
         return
-    succeeded = ending == "succeeded"
+    replaced = run.replaced and (goes_on or was_stopped)
     run.finished_at = plan.now
-    reason = None if succeeded else _REPLACED if run.replaced else error
-    plan.settle(run, "closed", "succeeded" if succeeded else "failed", reason)
+    plan.settle(run, "closed", "succeeded" if succeeded else "failed", _REPLACED if replaced else error)
     if plan.job is None:
         return
     job = plan.edit()
     job.ended_at = plan.now
     if succeeded:
         job.succeeded_at, job.failures = plan.now, 0
-    elif not run.replaced:
+    elif not replaced:
         job.failures += 1
         if 0 < job.definition.pause_after_failures <= job.failures:
             plan.pause(f"it failed {job.failures} time{'s in a row' * (job.failures > 1)}, last with {error}")

@@ -104,7 +104,7 @@ def _apply_missed(plan: Plan, table: Timetable, watch: Watch) -> bool:
         # With a deadline, the user has said how late is too late.
         due = job.due_time(latest)
         on_time = due >= watch.since and plan.now - due <= _FAR_BEHIND
-        keep_from = latest if on_time or job.definition.deadline or plan.now == due else latest + 1
+        keep_from = latest if on_time or job.definition.deadline else latest + 1
     pass_until(plan, table, keep_from - 1, "missed", excuse)
     return policy == "all"
 
@@ -164,7 +164,7 @@ def _replace(plan: Plan, active: Mapping[str, Run], slot: int) -> None:
             run.replaced = True
             plan.put(run)
         else:
-            plan.settle(run, "closed", "skipped", _REPLACED)
+            plan.settle(run, "closed", "failed" if run.started_at else "skipped", _REPLACED)
     plan.sends = [run for run in plan.sends if run.stage == "outbox"]
     if job.active:
         _hold(job, slot)

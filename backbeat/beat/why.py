@@ -73,17 +73,22 @@ class Explanation:
         return f"{subject} was sent, but no worker has taken it from {queue}"
 
     def _future(self) -> str:
-        job, upcoming = self._job, self._info.next
-        if upcoming is None:
-            return "it is not due until that run has ended" if job.active else "it has no slot left"
-        due = job.due_time(instant_of(upcoming))
+        job, upcoming, nobody = self._job, self._info.next, self._absence_of_beats()
+        if upcoming is None and not job.active:
+            return "it has no slot left"
+        due = None if upcoming is None else job.due_time(instant_of(upcoming))
+        if due is None or due > self._now:
+            wait = f"it is not due until {'that run has ended' if due is None else self._time(due)}"
+            return f"{wait}, and will not be sent while {nobody}" if nobody else wait
+        return (
+            f"it has been due since {self._time(due)}, and is being missed as {nobody}" if nobody else "it is due now"
+        )
+
+    def _absence_of_beats(self) -> str | None:
         if any(beat.alive_until > self._now and not beat.stopped for beat in self._beats):
-            return f"it is not due until {self._time(due)}" if due > self._now else "it is due now"
+            return None
         last = max((beat.alive_until for beat in self._beats), default=None)
-        nobody = "no beat is alive" + (" (none has run yet)" if last is None else f" (since {self._time(last)})")
-        if due > self._now:
-            return f"it is not due until {self._time(due)}, and will be missed while {nobody}"
-        return f"it has been due since {self._time(due)}, and is being missed as {nobody}"
+        return f"no beat is alive ({'none has run yet' if last is None else f'since {self._time(last)}'})"
 
     def _time(self, instant: int) -> str:
         return shown(instant, self._zone).isoformat(" ", "seconds")

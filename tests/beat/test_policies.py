@@ -5,7 +5,7 @@ from datetime import date, timedelta
 import pytest
 
 from backbeat import signals
-from backbeat.exceptions import Retry
+from backbeat.exceptions import Retry, TaskRevokedError
 from tests.beat.world import START, seconds
 
 DAY = 86400
@@ -224,10 +224,20 @@ def test_overlap_replace_asks_the_worker_to_end_the_run_and_sends_the_latest_slo
     assert world.renew(first) == set()
     world.run_for(12, renewing=[first])
     assert (world.renew(first), world.take()) == ({first.id}, [])
-    world.end(first, "failed", "Terminated")
+    world.end(first, "failed", TaskRevokedError("terminated"))
     world.tick()
     assert world.history() == [(0, "failed", 1), (10, "skipped", 1), (20, "sent", 1)]
     assert "replaced" in world.live.history("job")[-1].reason
+
+
+def test_where_a_run_cannot_be_ended_replace_waits_and_the_runs_own_error_stands(world):
+    world.start_one(fixed_rate=10, overlap="replace")
+    (first,) = world.take()
+    world.begin(first)
+    world.run_for(15, renewing=[first])
+    world.end(first, "failed", OSError("disk full"))
+    world.tick()
+    assert (seconds(world.take()), world.live.history("job")[-1].reason) == ([10], "OSError: disk full")
 
 
 def test_overlap_replace_drops_a_run_that_has_not_begun(world):

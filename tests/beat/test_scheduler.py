@@ -124,6 +124,23 @@ def test_a_subclass_that_keeps_its_own_plain_schedule_is_followed(world):
     assert seconds(world.take()) == [2, 4]
 
 
+def test_a_subclass_of_the_entry_may_take_keys_of_its_own(world):
+    class Switched(ScheduleEntry):
+        def __init__(self, *args, enabled=True, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.enabled = enabled
+
+        def is_due(self):
+            return super().is_due() if self.enabled else (False, 5)
+
+    class Switching(Scheduler):
+        Entry = Switched
+
+    world.start({"on": {"schedule": 2}, "off": {"schedule": 1, "enabled": False}}, Switching)
+    world.run_for(4)
+    assert (seconds(world.take()), len(world.beats[0].schedule)) == ([2, 4], 2)
+
+
 def test_an_idle_tick_asks_one_entry_however_many_there_are(world):
     asked = []
 
