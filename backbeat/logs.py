@@ -1,11 +1,13 @@
 """The log of a worker or a beat: its format, its colours, and the task that each line belongs to."""
 
+import json
 import logging
 import os
 import re
 import sys
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from io import TextIOBase
 from typing import TextIO
 
@@ -15,6 +17,9 @@ from backbeat.exceptions import ImproperlyConfigured
 
 #: Starting, ready and stopping: the few lines that show at every level.
 milestones = logging.getLogger("backbeat.milestones")
+
+#: In place of a line's format, asks for one JSON object a line.
+JSON = "json"
 
 _TASK_LOGGER = "backbeat.task"
 _COLOURS = {logging.DEBUG: "2", logging.WARNING: "33", logging.ERROR: "31", logging.CRITICAL: "1;31"}
@@ -84,6 +89,9 @@ class LogSetup:
                 raise ImproperlyConfigured(f"Cannot write the log to {self.path}: {error.strerror}.") from None
         else:
             handler = logging.StreamHandler(sys.__stderr__)
+        if self.line_format.lower() == JSON:
+            handler.setFormatter(_JsonFormatter())
+            return handler
         on_terminal = not self.path and os.isatty(2) and not os.environ.get("NO_COLOR")
         colour = on_terminal if self.colour is None else self.colour
         handler.setFormatter(_LineFormatter(self.line_format, self.task_line_format, colour))
@@ -116,6 +124,37 @@ class _LineFormatter(logging.Formatter):
         text = text.replace("\n", "\n  ")
         colour = self._colour and _COLOURS.get(record.levelno)
         return f"\x1b[{colour}m{text}\x1b[0m" if colour else text
+
+
+class _JsonFormatter(logging.Formatter):
+    """Whatever a call passed as `extra` becomes keys too, but never replaces one of these."""
+
+    _BUILT_IN = frozenset({*vars(logging.makeLogRecord({})), "message", "asctime"})
+
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, object] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            "message": record.getMessage(),
+            "process": record.processName,
+            "pid": record.process,
+        }
+        if (request := current_request.get()) is not None:
+            line |= {"task_name": request.shadow or request.task, "task_id": request.id}
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        if record.stack_info:
+            line["stack"] = record.stack_info
+        extra = {key: value for key, value in vars(record).items() if key not in self._BUILT_IN and key not in line}
+        try:
+            return json.dumps(line | extra, default=str, allow_nan=False)
+        except (TypeError, ValueError, RecursionError):
+            return json.dumps(line | {str(key): _plain(value) for key, value in extra.items()})
+
+
+def _plain(value: object) -> object:
+    return value if value is None or isinstance(value, str | int) else repr(value)
 
 
 class _PrintsToLog(TextIOBase):

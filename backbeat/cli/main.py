@@ -31,6 +31,10 @@ _COMMANDS = {
     "control": "control",
     "events": "events",
     "graph": "graph",
+    "check": "check",
+    "health": "health",
+    "dashboard": "dashboard",
+    "completion": "completion",
 }
 #: Global options that take a value, and that people also write after the command.
 _MOVABLE = ("-A", "--app", "--broker", "--result-backend", "--workdir", "--config")
@@ -52,6 +56,7 @@ class _Commands(click.Group):
 @click.option("-A", "--app", envvar="BACKBEAT_APP", metavar="APP", help="The app: module, or module:attribute.")
 @click.option("-b", "--broker", metavar="URL", help="The broker, in place of the app's.")
 @click.option("--result-backend", metavar="URL", help="The result backend, in place of the app's.")
+@click.option("--config", type=click.Path(), metavar="FILE", help="Read settings and jobs from this TOML file.")
 @click.option("--workdir", type=click.Path(exists=True, file_okay=False), help="Change to this folder first.")
 @click.option("-C", "--no-color", is_flag=True, help="Use no colours.")
 @click.option("-q", "--quiet", is_flag=True, help="Print no banner.")
@@ -62,6 +67,7 @@ def backbeat(
     app: str | None,
     broker: str | None,
     result_backend: str | None,
+    config: str | None,
     workdir: str | None,
     no_color: bool,
     quiet: bool,
@@ -74,6 +80,8 @@ def backbeat(
         ctx.color = given.settings["worker_log_color"] = False
     if workdir:
         os.chdir(workdir)
+    if config:
+        given.use_config(config)
 
 
 def run(arguments: Sequence[str], app: "App | None" = None) -> NoReturn:

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from backbeat import native, patching
+from backbeat.cli import watching
 from backbeat.cli.context import UserOptionsCommand, give, give_trailing, invocation
 from backbeat.cli.params import DURATION, Parsed
 from backbeat.conf import kinds
@@ -48,6 +49,7 @@ def _max_and_min(text: str) -> tuple[int, int]:
 @click.option("-n", "--hostname", metavar="NAME@HOST", help="The node's name; %h is this host.")
 @click.option("-l", "--loglevel", default="warning", metavar="LEVEL", help="debug, info, warning (default) or error.")
 @click.option("-f", "--logfile", metavar="FILE", help="Log here, not to standard error.")
+@watching.options
 @click.option("--pidfile", metavar="FILE", help="Keep the process id in this file.")
 @click.option("-E", "--task-events", "--events", is_flag=True, default=None, help="Send task events, for monitors.")
 @click.option("-s", "--schedule", "--schedule-filename", metavar="FILE", help="Keep beat's state in a file of its own.")
@@ -82,6 +84,7 @@ def worker(
     give(app, **{setting: options.pop(flag) for flag, setting in _AS_SETTINGS.items()})
     give(app, include=[*app.conf.include, *kinds.names(",".join(include))] if include else None)
     give_trailing(app, settings)
+    watching.apply(app, "worker_http", options)
     if (library := pool_class(app.conf.worker_pool).green) and not native.green_library():
         patching.restart_patched(library, given.first_folder)
     node = options["hostname"] = node_name(options["hostname"])
@@ -89,10 +92,10 @@ def worker(
     app.import_modules()  # Their receivers of the logging signals must be connected first.
     app.setup_logging(options["loglevel"], file_name(options["logfile"], node))
     with PidFile(file_name(pidfile, node)):
-        instance = Worker(app, **options)
+        instance = Worker(app, extra_steps=watching.steps(app), **options)
         with instance.handling_signals():
             set_title(f"backbeat worker {node} ({app.main})")
-            if not given.quiet:
+            if watching.wants_banner(app):
                 click.echo(banner(instance))
             if purge:
                 removed = app.broker.use(lambda driver: sum(map(driver.purge, instance.queues)))

@@ -4,14 +4,16 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import copy
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
-from backbeat.conf import celery_names, sources
+from backbeat.conf import celery_names, files, sources
 from backbeat.conf.declared.beat import BeatSettings
 from backbeat.conf.declared.broker import BrokerSettings, ResultSettings
 from backbeat.conf.declared.fleet import FleetSettings
+from backbeat.conf.declared.ops import MonitoringSettings
 from backbeat.conf.declared.task import RoutingSettings, TaskSettings
 from backbeat.conf.declared.worker import LogSettings, WorkerSettings
 from backbeat.conf.setting import Setting
@@ -46,14 +48,17 @@ class Settings(
     LogSettings,
     BeatSettings,
     FleetSettings,
+    MonitoringSettings,
 ):
     """Read and written as attributes or as keys. A wrong name or value is refused when it is given.
 
-    Objects and the environment are read when a setting is first needed, so that a module
-    can name Django's settings before Django is ready.
+    Objects, the TOML file and the environment are read when a setting is first needed, so that a module
+    can name Django's settings before Django is ready. `home` is the app's folder, where the file may be.
     """
 
-    def __init__(self, on_change: Callable[[str], object] = lambda name: None) -> None:
+    def __init__(self, on_change: Callable[[str], object] = lambda name: None, home: str | None = None) -> None:
+        self._home = home
+        self._file: str | None = None
         self._on_change = on_change
         self._layers: dict[Layer, dict[str, Given]] = {layer: {} for layer in Layer}
         self._object: tuple[Any, str | None, bool] | None = None
@@ -77,6 +82,36 @@ class Settings(
     def read_object(self, source: Any, namespace: str | None = None, silent: bool = False) -> None:
         """Take settings from a module, object or mapping, in place of any given before."""
         self._object = (source, namespace, silent)
+        self._unload()
+
+    def read_file(self, path: str) -> None:
+        """Take settings from this TOML file, in place of the one that would be found."""
+        if (path := os.path.abspath(path)) != self._file:
+            self._file = path
+            self._unload()
+
+    @property
+    def file(self) -> str | None:
+        """The TOML file in use."""
+        self.load()
+        return self._file
+
+    @contextmanager
+    def overridden(self, origin: str, **values: Any) -> Iterator[None]:
+        """Have these values win over every source, for the length of a `with` block."""
+        strongest = self._layers[Layer.COMMAND_LINE]
+        before = {name: strongest[name] for name in values if name in strongest}
+        try:
+            for name, value in values.items():
+                self.give(Layer.COMMAND_LINE, name, value, origin)
+            yield
+        finally:
+            for name in values:
+                strongest.pop(name, None)
+                self._forget(name)
+            strongest.update(before)
+
+    def _unload(self) -> None:
         self._loaded = False
         for name in DECLARED:
             self._forget(name)
@@ -91,6 +126,7 @@ class Settings(
         with self._lock:
             if not self._loaded:
                 self._load_object()
+                self._load_file()
                 for name, (value, variable) in sources.from_environment(os.environ, DECLARED).items():
                     self.give(Layer.ENVIRONMENT, name, value, variable)
                 self._loaded = True
@@ -110,14 +146,26 @@ class Settings(
         for name, value in sources.from_object(loaded, namespace, DECLARED).items():
             self.give(Layer.OBJECT, name, value, origin)
 
+    def _load_file(self) -> None:
+        self._layers[Layer.FILE].clear()
+        self._file = self._file or files.find(self._home)
+        if self._file:
+            for name, value in files.read(self._file, DECLARED).items():
+                self.give(Layer.FILE, name, value, self._file)
+
     def _resolve(self, setting: Setting[T]) -> T:
         self.load()
         name = setting.name
         if name not in self._layers[Layer.DEFAULT]:
             self.give(Layer.DEFAULT, name, copy(setting.default), "the default")
-        value: T = next(layer[name] for layer in reversed(self._layers.values()) if name in layer).value
+        strongest, *weaker = (layer for layer in reversed(self._layers.values()) if name in layer)
+        value: Any = strongest[name].value
+        if name == "beat_schedule" and strongest is self._layers[Layer.FILE]:
+            # A file's jobs join the code's. The sum stays in the code's layer, so that jobs put into it later do too.
+            value = weaker[0][name].value | value
+            weaker[0][name] = weaker[0][name]._replace(value=value)
         vars(self)[name] = value  # Shadows the declaration, so the next read costs nothing.
-        return value
+        return cast(T, value)
 
     def given(self, *layers: Layer) -> dict[str, Given]:
         """Each setting that is not at its default, with its origin; or only those from `layers`."""

@@ -8,12 +8,13 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from backbeat.conf import files
 from backbeat.conf.celery_names import has_no_effect, modern
 from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
 from backbeat.imports import did_you_mean, resolve
 
 _SECTIONS = ("beat_", "broker_", "result_", "task_", "worker_")
-_COMMAND_LINE_VARIABLES = ("BACKBEAT_APP", "BACKBEAT_CONFIG")
+_COMMAND_LINE_VARIABLES = ("BACKBEAT_APP", files.VARIABLE)
 _CELERY_VARIABLES = ("CELERY_BROKER_URL", "CELERY_RESULT_BACKEND")
 # Kubernetes sets these in every pod that has a service named backbeat-something beside it.
 _SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP)\w*)?)")

@@ -1,0 +1,17 @@
+"""`backbeat completion`."""
+
+import click
+from click.shell_completion import get_completion_class
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"], case_sensitive=False))
+@click.pass_context
+def completion(ctx: click.Context, shell: str) -> None:
+    """Print the script that makes a shell complete commands.
+
+    For example, add to ~/.bashrc: eval "$(backbeat completion bash)"
+    """
+    writer = get_completion_class(shell)
+    assert writer
+    click.echo(writer(ctx.find_root().command, {}, "backbeat", "_BACKBEAT_COMPLETE").source())

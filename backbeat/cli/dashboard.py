@@ -1,0 +1,52 @@
+"""`backbeat dashboard`."""
+
+import signal
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from backbeat.cli.context import give, pass_app
+from backbeat.cli.watching import ADDRESS
+from backbeat.conf import kinds
+from backbeat.conf.addresses import Address, is_loopback
+from backbeat.exceptions import ImproperlyConfigured
+from backbeat.imports import require_extra
+
+if TYPE_CHECKING:
+    from backbeat.app.app import App
+
+_SHORTEST_SAFE_TOKEN = 16
+
+
+@click.command()
+@click.option("--http", type=ADDRESS, help="Listen here, not on 127.0.0.1:8700.")
+@click.option("--token", metavar="SECRET", help="Ask for this. BACKBEAT_DASHBOARD_TOKEN keeps it out of `ps`.")
+@click.option("--allow-host", multiple=True, metavar="NAME", help="Also answer to this host name, as behind a proxy.")
+@pass_app
+def dashboard(app: "App", http: Address | None, token: str | None, allow_host: tuple[str, ...]) -> None:
+    """Show jobs, workers, queues and dead letters in a browser."""
+    from backbeat.web import dashboard_app
+    from backbeat.web.server import listen
+
+    give(app, dashboard_http=http, dashboard_token=token)
+    give(app, dashboard_allowed_hosts=kinds.names(",".join(allow_host)) or None)
+    address, token = app.conf.dashboard_http, app.conf.dashboard_token
+    if not is_loopback(address.host) and not token:
+        raise ImproperlyConfigured(
+            f"Others could reach {address} and change your jobs, so the dashboard needs a token there. "
+            "Set BACKBEAT_DASHBOARD_TOKEN to a long secret, or give --token."
+        )
+    if token and len(token) < _SHORTEST_SAFE_TOKEN:
+        click.echo(f"Warning: a token of under {_SHORTEST_SAFE_TOKEN} characters can be guessed.", err=True)
+    uvicorn = require_extra("uvicorn", "web", "The dashboard")
+    site = dashboard_app(app, allowed_hosts=[*app.conf.dashboard_allowed_hosts, *_name_in(address)])
+    config = uvicorn.Config(site, log_level="warning", server_header=False, ws="none", timeout_graceful_shutdown=3)
+    with listen(address) as listener, suppress(KeyboardInterrupt):
+        click.echo(f"Dashboard at http://{Address(address.host, listener.getsockname()[1]).from_here}/ ready.")
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises it again once it has stopped.
+        uvicorn.Server(config).run([listener])
+
+
+def _name_in(address: Address) -> list[str]:
+    return [] if is_loopback(address.host) else [address.host]

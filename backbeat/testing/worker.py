@@ -1,0 +1,59 @@
+"""A real worker, on a thread of the test's process."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from backbeat.conf.queues import queues_in_use
+from backbeat.durations import Duration, to_seconds
+from backbeat.testing.isolation import ORIGIN, isolated
+from backbeat.worker.worker import Worker
+
+if TYPE_CHECKING:
+    from backbeat.app.app import App
+
+_TIME_TO_START = 60.0
+
+
+@contextmanager
+def start_worker(
+    app: "App", *, pool: Any = "threads", concurrency: int = 2, shutdown_timeout: Duration = 10, **options: Any
+) -> Iterator[Worker]:
+    """Run the app's tasks for the length of a `with` block. `options` are a worker's, such as `beat` and `queues`."""
+    patience = to_seconds(shutdown_timeout)
+    with isolated(app), app.conf.overridden(ORIGIN, task_always_eager=False, worker_shutdown_timeout=patience):
+        app.import_modules()
+        if not options.get("queues"):
+            options["queues"] = [queue.alias or queue.name for queue in queues_in_use(app)]
+        worker = Worker(app, pool=pool, concurrency=concurrency, **options)
+        failures: list[BaseException] = []
+
+        def work() -> None:
+            try:
+                worker.start()
+            except BaseException as error:
+                failures.append(error)
+
+        thread = threading.Thread(target=work, name="backbeat-test-worker", daemon=True)
+        thread.start()
+        try:
+            _wait_until_consuming(worker, thread)
+            if not failures:
+                yield worker
+        finally:
+            worker.stop()
+            thread.join(patience + _TIME_TO_START)
+        if failures:
+            raise failures[0]
+        if thread.is_alive():
+            raise TimeoutError("The worker did not stop: a task or a step is stuck.")
+
+
+def _wait_until_consuming(worker: Worker, thread: threading.Thread) -> None:
+    deadline = time.monotonic() + _TIME_TO_START
+    while worker.consumer.restart_count < 0 and thread.is_alive():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"The worker did not start in {_TIME_TO_START:g}s.")
+        thread.join(0.002)

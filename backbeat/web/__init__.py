@@ -1,0 +1,23 @@
+"""What operators look at: health, metrics and the dashboard."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from backbeat.imports import require_extra
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+    from backbeat.app.app import App
+
+__all__ = ["dashboard_app"]
+
+
+def dashboard_app(app: "App", *, token: str | None = None, allowed_hosts: Collection[str] | None = None) -> "ASGIApp":
+    """The dashboard, to serve or to mount at any path. The options default to the `dashboard_*` settings."""
+    for library in ("starlette", "jinja2"):
+        require_extra(library, "web", "The dashboard")
+    from backbeat.web.dashboard.site import build
+
+    hosts = app.conf.dashboard_allowed_hosts if allowed_hosts is None else allowed_hosts
+    return build(app, token or app.conf.dashboard_token, [hosts] if isinstance(hosts, str) else hosts)

@@ -1,0 +1,218 @@
+import json
+import os
+import subprocess
+import sys
+import unicodedata
+
+import pytest
+
+from backbeat import App
+from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
+from tests.support.launching import free_port
+
+CLEAN = """\
+timezone = "Europe/Berlin"
+worker_concurrency = 4
+task_acks_late = false
+task_serializer = "json"
+
+[beat_schedule."résumé"]
+task = "work"
+cron = "0 4 * * mon-fri"  # True, é
+overlap = "queue"
+pause_after_failures = 3
+args = ["True é"]
+options = { priority = 5 }
+"""
+SAVED = {
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "blanks": CLEAN.replace('= "', '=  " ').replace("\n", " \t\n\n  "),
+    "no-break spaces": CLEAN.replace(" = ", "\u00a0=\u00a0"),
+    "letter case": CLEAN.replace("false", "False")
+    .replace("Berlin", "BERLIN")
+    .replace("json", "JSON")
+    .replace("queue", "Queue"),
+    "keys": CLEAN.replace("worker_concurrency", "Worker-Concurrency").replace("cron", "Cron"),
+    "bare accents": CLEAN.replace('"résumé"', "résumé"),
+    "decomposed accents": CLEAN.replace('"résumé"', unicodedata.normalize("NFD", "résumé")),
+    "quoted numbers": CLEAN.replace("= 4", '= "4"').replace("= 3", '= "3"').replace("= 5", '= "5"'),
+    "a section": CLEAN.replace("worker_concurrency = 4\n", "") + "[worker]\nconcurrency = 4\n",
+    "as in pyproject": "[tool.backbeat]\n" + CLEAN.replace("[beat_", "[tool.backbeat.beat_"),
+}
+SHOP = """
+    from backbeat import App
+
+    app = App("shop", worker_concurrency=1, task_default_queue="code")
+
+    @app.task
+    def add(x, y): ...
+"""
+
+
+@pytest.fixture
+def app_with(tmp_path):
+    def make(content, **settings):
+        (tmp_path / "backbeat.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        app = App("shop", home=str(tmp_path), result_expires=0, **settings)
+        app.task(name="work")(lambda *args: None)
+        return app
+
+    return make
+
+
+def meaning(app):
+    conf, job = app.conf, app.conf.beat_schedule["résumé"]
+    slots = [(name, slot.isoformat()) for name, slot in app.schedule.simulate("2027-01-08", "2027-01-10")]
+    return conf.worker_concurrency, conf.task_acks_late, conf.task_serializer, job["args"], job["options"], slots
+
+
+EXPECTED = (4, False, "json", ["True é"], {"priority": 5}, [("résumé", "2027-01-08T04:00:00+01:00")])
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_file_as_people_save_it_means_the_same(app_with, form):
+    assert meaning(app_with(SAVED[form])) == EXPECTED
+
+
+def test_a_windows_code_page_is_read_with_a_warning(app_with):
+    with pytest.warns(BackbeatWarning, match="line 6, is not UTF-8"):
+        assert meaning(app_with(CLEAN.encode("cp1252"))) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "told"),
+    [
+        ("worker_concurency = 4", "'worker_concurency'.*Did you mean 'worker_concurrency'"),
+        ('worker_concurrency = "1,000"', "worker_concurrency.*a whole number"),
+        ("worker_lease = 1,5", "line 1, worker_lease.*comma"),
+        ("\nworker_lease = 30s", "line 2, worker_lease.*quotes"),
+        ("timezone = “UTC”", "timezone.*straight quotes"),
+        ("timezone: UTC", "timezone.*name = value"),
+        ("broker_url = redis://:hunter2@host", "broker_url.*quotes"),
+        ('timezone = "UTC"\ntimezone = "CET"', "line 2, timezone.*twice"),
+        ('timezone = "UTC"\nTIMEZONE = "CET"', "timezone twice"),
+        ('[beat_schedule.a]\ntask = "work"\nworker_lease = 3', "beat_schedule.a: worker_lease is a setting"),
+        ('[beat_schedule.shop.poll]\ntask = "work"', 'needs quotes.*"shop.poll"'),
+        ('[[beat_schedule]]\ntask = "work"', "beat_schedule: write each job as a table"),
+        pytest.param("include = " + "[" * 5000, "too deeply|nest", id="deep"),
+    ],
+)
+def test_a_doubtful_file_is_refused_with_its_name_the_key_and_the_cause(app_with, content, told):
+    with pytest.raises(ImproperlyConfigured, match=told) as caught:
+        app_with(content).conf.load()
+    assert "backbeat.toml" in str(caught.value)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_files_jobs_join_the_codes_and_win_by_name(app_with):
+    app = app_with(CLEAN, beat_schedule={"résumé": {"task": "old"}, "mine": {"task": "work"}})
+    app.conf.beat_schedule["later"] = {"task": "work"}
+    app.config_from_object({})
+    assert {name: job["task"] for name, job in app.conf.beat_schedule.items()} == dict.fromkeys(
+        ("résumé", "mine", "later"), "work"
+    )
+    app.conf.beat_schedule = {}
+    assert list(app.conf.beat_schedule) == ["résumé"]
+
+
+def test_a_producer_in_any_folder_finds_the_projects_file(project, tmp_path):
+    project.write("src/shop/__init__.py", SHOP)
+    project.write("pyproject.toml", '[tool.backbeat]\nbroker_url = "sqlite:///queue.db"\ntask_default_queue = "file"')
+    code = "import shop; shop.add.delay(1, 2); print(shop.app.conf.task_default_queue)"
+    done = project.python("-c", code, cwd=tmp_path, env={"PYTHONPATH": project.path / "src"})
+    assert done.stdout == "file\n", done.stderr
+    assert (project.path / "queue.db").exists()
+
+
+def test_check_shows_where_each_setting_came_from_and_hides_secrets(project):
+    project.write("shop.py", SHOP)
+    project.write("backbeat.toml", 'timezone = "Asia/Tokyo"')
+    other = project.write(
+        "other.toml",
+        """
+        worker_concurrency = 2
+        worker_lease = 20
+        dashboard_token = "hunter2"
+        broker_transport_options = { sentinel_kwargs = { password = "hunter2" } }
+        """,
+    )
+    arguments = ("-A", "shop", "-b", "redis://:hunter2@127.0.0.1:1", "check", "--offline", "--config", "other.toml")
+    done = project.run(*arguments, "--json", env={"BACKBEAT_WORKER_LEASE": "30s"})
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert {each["name"]: (each["value"], each["source"]) for each in json.loads(done.stdout)["settings"]} == {
+        "broker_transport_options": ({"sentinel_kwargs": {"password": "**"}}, str(other)),
+        "broker_url": ("redis://:**@127.0.0.1:1", "the command line"),
+        "dashboard_token": ("**", str(other)),
+        "task_default_queue": ("code", "App(...)"),
+        "worker_concurrency": (2, str(other)),
+        "worker_lease": (30, "BACKBEAT_WORKER_LEASE"),
+    }
+    text = project.run(*arguments).stdout
+    assert "No problems in 1 task and 0 jobs" in text
+    assert "hunter2" not in text
+
+
+def test_check_names_every_fault_at_once_and_creates_nothing(project):
+    project.write(
+        "shop.py",
+        SHOP
+        + """
+    from backbeat.bootsteps import Step
+
+    class Hen(Step):
+        requires = ("shop:Egg",)
+
+    class Egg(Step):
+        requires = (Hen,)
+
+    app.steps["worker"].add(Hen)
+    """,
+    )
+    project.write(
+        "backbeat.toml",
+        """
+        worker_pool = "thraeds"
+        [beat_schedule]
+        sound = { task = "shop.add", fixed_delay = 5, args = [1, 2] }
+        unknown = { task = "shop.ad", fixed_rate = 5 }
+        arguments = { task = "shop.add", fixed_rate = 5, args = [1] }
+        february = { task = "shop.add", cron = "0 0 31 2 *", args = [1, 2] }
+        over = { task = "shop.add", cron = "@daily", args = [1, 2], end_at = 2001-01-01 }
+        """,
+    )
+    done = project.run("-A", "shop", "check")
+    errors = [line for line in done.stdout.splitlines() if line.startswith("Error:")]
+    expected = ["'threads'", "Did you mean 'shop.add'", "argument: 'y'", "'february'", "never fire", "Egg"]
+    assert done.returncode == 2
+    assert [text in line for text, line in zip(expected, errors, strict=True)] == [True] * 6, done.stdout
+    assert all("backbeat.toml: " in line for line in errors[1:5])
+    assert not list(project.path.glob("*.db*"))
+
+
+def test_check_tells_an_unreachable_server_from_a_wrong_setting(project, redis_url):
+    project.write("shop.py", SHOP)
+    assert project.run("-A", "shop", "-b", redis_url, "check").returncode == 0
+    nowhere = f":hunter2@127.0.0.1:{free_port()}"
+    env = {"BACKBEAT_RESULT_BACKEND": f"redis://{nowhere}/1", "BACKBEAT_BEAT_STORE_URL": f"postgresql://me{nowhere}/db"}
+    done = project.run("-A", "shop", "-b", f"amqp://me{nowhere}", "check", env=env)
+    assert done.returncode == 1
+    assert "Found 3 problems" in done.stdout
+    assert "hunter2" not in done.stdout + done.stderr
+    missing = project.run("-A", "shop", "--config", "nowhere.toml", "check")
+    assert (missing.returncode, "nowhere.toml: No such file" in missing.stdout) == (2, True)
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("da", "dashboard"), ("worker --log-format j", "json")])
+def test_bash_completes(project, typed, offered):
+    script = f"""
+        eval "$(backbeat completion bash)"
+        COMP_WORDS=(backbeat {typed}) COMP_CWORD={len(typed.split())}
+        _backbeat_completion backbeat
+        echo "${{COMPREPLY[@]}}"
+    """
+    env = {**os.environ, "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
+    done = subprocess.run(["bash", "-c", script], cwd=project.path, env=env, capture_output=True, text=True, timeout=60)
+    assert done.stdout.split() == [offered], done.stderr

@@ -1,0 +1,153 @@
+import json
+
+import pytest
+
+from backbeat import App
+from backbeat.testing import start_clock
+from backbeat.web.metrics import Metrics
+
+SHOP = """
+    import logging
+
+    from backbeat import App
+    from backbeat.exceptions import Reject
+
+    app = App("shop")
+
+    @app.task
+    def add(x, y):
+        extra = {"order": 7, "level": "mine", "odd": float("nan")}
+        logging.getLogger("shop").warning('two\\nlines "here"', extra=extra)
+        return x + y
+
+    @app.task
+    def fail():
+        raise KeyError("tea")
+
+    @app.task
+    def refuse():
+        raise Reject("not today")
+
+    @app.scheduled(fixed_rate="1h", name='po"ll')
+    def poll(): ...
+"""
+
+
+def test_a_worker_counts_tasks_queues_and_jobs(project, endpoint):
+    project.write("shop.py", SHOP)
+    shop = project.load()
+    results = [shop.add.delay(1, 2), shop.add.apply_async((3, 4), countdown=0.1), shop.fail.delay()]
+    shop.refuse.delay()
+    for number in range(3):
+        shop.app.send_task(f"invented.{number}")
+    project.worker("-B", "-c", 1, "--http", endpoint.port)
+    for result in results:
+        result.get(timeout=60, propagate=False)
+    found = endpoint.wait_for_metrics(
+        lambda found: (
+            found.get(("backbeat_dead_letters",)) == 4
+            and found["backbeat_tasks_total", "succeeded", "shop.add"] == 2
+            and found["backbeat_tasks_total", "succeeded", "shop.poll"]
+            and ("backbeat_job_last_success_timestamp_seconds", 'po"ll') in found
+        )
+    )
+    assert found["backbeat_tasks_total", "failed", "shop.fail"] == 1
+    assert found["backbeat_tasks_total", "failed", "shop.add"] == 0
+    assert found["backbeat_tasks_total", "failed", "(unknown)"] == 3
+    assert found["backbeat_task_duration_seconds_count", "shop.add"] == 2
+    assert found["backbeat_task_wait_seconds_count", "celery"] == 4
+    assert found["backbeat_task_wait_seconds_sum", "celery"] > 0.05  # They waited for the worker to start.
+    assert found["backbeat_queue_depth", "celery"] == 0
+    assert found["backbeat_job_missed_slots_total", 'po"ll'] == 0
+    assert found["backbeat_beats_alive",] == 1
+    assert all(key[0].startswith("backbeat_") and "invented" not in str(key) for key in found)
+
+
+def test_a_lone_beat_shows_the_queue_that_nobody_takes_from(project, endpoint, broker_url):
+    project.write("shop.py", SHOP)
+    project.start("-A", "shop", "-b", broker_url, "beat", "--http", endpoint.port).wait_for("ready.")
+    endpoint.wait_for_metrics(
+        lambda found: (
+            found.get(("backbeat_queue_depth", "celery")) == found.get(("backbeat_job_runs_total", 'po"ll')) == 1
+        )
+    )
+
+
+@pytest.mark.parametrize("jobs", [5, 1200])
+def test_the_series_of_jobs_are_bounded_and_lose_no_count(tmp_path, jobs):
+    app = App("shop", home=str(tmp_path), metrics_max_jobs=3, result_expires=0)
+    app.task(name="work")(lambda: None)
+    app.conf.beat_schedule = {f"job{n:04}": {"task": "work", "fixed_rate": "1d"} for n in range(jobs)}
+    with start_clock(app, run_tasks=False) as clock:
+        clock.advance(0)
+        text = Metrics(app, dict).reply().body.decode()
+    runs = [
+        line.removeprefix("backbeat_job_runs_total")
+        for line in text.splitlines()
+        if line.startswith("backbeat_job_runs")
+    ]
+    assert runs == [*(f'{{job_name="job000{n}"}} 1.0' for n in range(3)), f'{{job_name="(other)"}} {jobs - 3}.0']
+
+
+def test_every_line_of_a_json_log_is_json(project):
+    project.write("shop.py", SHOP)
+    worker = project.worker("-c", 1, "--log-format", "JSON", wait=False)
+    shop = project.load()
+    added = shop.add.delay(1, 2)
+    shop.fail.delay().get(timeout=60, propagate=False)
+    assert worker.stop() == 0
+    lines = {line["message"]: line for line in map(json.loads, worker.log.splitlines())}
+    expected = {
+        "level": "WARNING",
+        "logger": "shop",
+        "task_name": "shop.add",
+        "task_id": added.id,
+        "odd": "nan",
+        "order": 7,
+    }
+    assert lines['two\nlines "here"'].items() >= expected.items()
+    assert "KeyError: 'tea'" in lines["raised KeyError('tea')"]["exception"]
+
+
+TRACED = """
+    from opentelemetry import baggage, trace
+    from opentelemetry.sdk.trace import TracerProvider
+
+    from backbeat import App
+
+    app = App("shop")
+    trace.set_tracer_provider(TracerProvider())
+
+    def look():
+        span = trace.get_current_span()
+        parent = span.parent and hex(span.parent.span_id)
+        return [span.name, hex(span.get_span_context().trace_id), parent, baggage.get_baggage("user")]
+
+    @app.task
+    def plain():
+        return look()
+
+    @app.task
+    async def awaited():
+        return look()
+"""
+CALLER = """
+import shop
+from opentelemetry import baggage, context, trace
+
+token = context.attach(baggage.set_baggage("user", "ada"))
+with trace.get_tracer("caller").start_as_current_span("request") as span:
+    ids = [hex(span.get_span_context().trace_id), hex(span.get_span_context().span_id)]
+    for task in (shop.plain, shop.awaited):
+        assert (seen := task.delay().get(timeout=50)) == [task.name, *ids, "ada"], seen
+context.detach(token)
+assert shop.plain.delay().get(timeout=50)[2:] == [None, None]
+"""
+
+
+@pytest.mark.parametrize("pool", ["prefork", "asyncio"])
+def test_a_trace_goes_from_the_caller_to_the_task(project, pool):
+    project.write("shop.py", TRACED)
+    project.worker("-P", pool, "-c", 1, wait=False)
+    done = project.python("-c", CALLER)
+    assert done.returncode == 0, done.stderr
