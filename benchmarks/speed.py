@@ -1,5 +1,6 @@
 """Backbeat against its peers, in turn, in one run: `python -m benchmarks.speed`."""
 
+import compileall
 import os
 import platform
 import subprocess
@@ -14,6 +15,7 @@ from benchmarks import chart, report
 from benchmarks.peers import DISTRIBUTIONS, NAMES
 from benchmarks.rows import ROWS
 from benchmarks.stage import Brokers, Stage, TrialFailed
+from tests.support.launching import ROOT
 from tests.support.servers import MissingProgram
 
 QUICK_SIZE = 0.25
@@ -64,6 +66,8 @@ def main(rows, peers, size, repeats, quick, chart_path):
         raise click.BadParameter(f"there is no folder {chart_path.parent}", param_hint="--chart")
     figures = report.Figures(size or (QUICK_SIZE if quick else 1))
     repeats = repeats or (1 if quick else 3)
+    for package in ("backbeat", "benchmarks"):
+        compileall.compile_dir(ROOT / package, quiet=2)  # As pip has done for the peers.
     started = time.monotonic()
     failures = measure(rows, peers, figures, repeats)
 

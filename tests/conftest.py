@@ -1,10 +1,12 @@
 """Fixtures for real servers and for a user's project. A test that needs a server is marked `server`."""
 
+import compileall
 import contextlib
 import os
 
 import pytest
 
+from tests.support.launching import ROOT
 from tests.support.project import Project
 from tests.support.servers import MissingProgram, MongoDB, PostgreSQL, RabbitMQ, Redis
 
@@ -28,6 +30,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "server: needs Redis, RabbitMQ, PostgreSQL or MongoDB to be installed")
     for variable in [name for name in os.environ if name.startswith(("BACKBEAT_", "CELERY_"))]:
         del os.environ[variable]  # The developer's own broker must never be reached.
+    # Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile the package anew.
+    compileall.compile_dir(ROOT / "backbeat", quiet=2)
 
 
 @pytest.hookimpl(tryfirst=True)
