@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kombu.exceptions import EncodeError
 
-from backbeat import signals
+from backbeat import signals, tracing
 from backbeat.context import current_request
 from backbeat.durations import to_seconds
 from backbeat.imports import did_you_mean
@@ -76,6 +76,7 @@ def compose(app: "App", name: str, args: Any, kwargs: Any, options: dict[str, An
         SENT_AT: time.time_ns() // 1_000_000,
     }
     workflow = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
+    tracing.inject(headers)
     due = _apply_options(app, options, headers, workflow) if options else 0.0
     route = router.route(options.get("queue"), options.get("exchange"), options.get("routing_key"))
     call = (args, kwargs, workflow)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from kombu.exceptions import ContentDisallowed, DecodeError
 
-from backbeat import signals, states
+from backbeat import signals, states, tracing
 from backbeat.app.request import Request
 from backbeat.app.running import ExceptionInfo, Run
 from backbeat.context import current_request
@@ -65,7 +65,8 @@ class Runner:
             run = self._admit(request, order)
             if type(run) is not Run:
                 return run  # type: ignore[return-value]
-            run.execute(guard)
+            with tracing.around(run):
+                run.execute(guard)
             return self._report(run, order[5])
         finally:
             current_request.reset(token)
@@ -79,15 +80,16 @@ class Runner:
         run = await to_thread(self._admit, request, order)
         if not isinstance(run, Run):
             return run
-        try:
-            await to_thread(run.begin)
-            value = await guarded(run.task(*request.args, **request.kwargs))
-        except BaseException as error:
-            if isinstance(error, CancelledError) and (mine := current_task()) and mine.cancelling():
-                raise
-            await to_thread(run.end_with_error, error)
-        else:
-            await to_thread(run.end_with_value, value)
+        with tracing.around(run):
+            try:
+                await to_thread(run.begin)
+                value = await guarded(run.task(*request.args, **request.kwargs))
+            except BaseException as error:
+                if isinstance(error, CancelledError) and (mine := current_task()) and mine.cancelling():
+                    raise
+                await to_thread(run.end_with_error, error)
+            else:
+                await to_thread(run.end_with_value, value)
         return await to_thread(self._report, run, order[5])
 
     def record(self, order: Order, error: Exception, signum: int | None = None) -> None:

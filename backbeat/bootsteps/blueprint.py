@@ -141,7 +141,7 @@ class Blueprint(Generic[Parent]):
                 "The step %s did not finish %s within %gs, and is left behind.",
                 step.label,
                 phase,
-                self.stop_timeout,
+                seconds,
             )
 
     def _call_logging_errors(self, step: Step[Parent], phase: str, parent: Parent) -> None:

@@ -49,9 +49,18 @@ class Connection(pyamqp.Connection):
         return bool(self.on_inbound_frame(frame))
 
     def read_available(self) -> None:
-        with suppress(TimeoutError):
+        try:
             for _ in range(_FRAMES_A_TURN):
                 self.blocking_read(0)
+        except TimeoutError:
+            pass
+        except amqp.PreconditionFailed as error:
+            if "delivery acknowledgement" not in str(error):
+                raise
+            raise StorageError(
+                "RabbitMQ took back a task that outlasted its consumer_timeout. Tell Backbeat that time-out, "
+                "as broker_transport_options = {'consumer_timeout': SECONDS}, and it renews long tasks in time"
+            ) from error
 
 
 class _Confirms:

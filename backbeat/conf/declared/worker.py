@@ -49,7 +49,7 @@ class LogSettings:
     worker_hijack_root_logger = Setting(boolean, True, "Replace the root logger's handlers with the worker's.")
     worker_log_color = Setting(optional(boolean), None, "Colour the log. By default, on a terminal.")
     worker_log_format = Setting(
-        text, "[%(asctime)s: %(levelname)s/%(processName)s] %(message)s", "The format of a line."
+        text, "[%(asctime)s: %(levelname)s/%(processName)s] %(message)s", "The format of a line, or `json`."
     )
     worker_task_log_format = Setting(
         text,

@@ -1,0 +1,110 @@
+from datetime import timedelta
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from backbeat import App
+from backbeat.conf import reference
+from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
+
+
+def test_the_environment_beats_code_which_beats_an_object(monkeypatch):
+    monkeypatch.setenv("BACKBEAT_WORKER_CONCURRENCY", " 7 ")
+    app = App("shop", worker_concurrency=1, task_default_queue="code")
+    app.config_from_object({"task_default_queue": "object", "timezone": "europe/berlin"})
+    assert (app.conf.worker_concurrency, app.conf.task_default_queue) == (7, "code")
+    assert app.conf["timezone"] == "Europe/Berlin"
+
+
+def test_a_namespace_takes_only_its_own_names():
+    app = App("shop")
+    app.config_from_object(
+        SimpleNamespace(CELERY_TASK_TIME_LIMIT="1m", TIMEZONE="Asia/Tokyo", DEBUG=1), namespace="CELERY"
+    )
+    assert (app.conf.task_time_limit, app.conf.timezone) == (60, None)
+
+
+def test_a_module_may_have_imports_helpers_and_old_names(project):
+    project.write(
+        "config.py",
+        """
+        from datetime import timedelta, timezone
+        import os
+        REDIS_HOST = host = "localhost"
+        BROKER_URL = f"redis://{host}/3"
+        CELERY_ALWAYS_EAGER = True
+        result_expires = timedelta(hours=1)
+        """,
+    )
+    app = App("shop", config_source=project.load("config"))
+    assert (app.conf.broker_url, app.conf.task_always_eager, app.conf.result_expires) == (
+        "redis://localhost/3",
+        True,
+        3600,
+    )
+
+
+@pytest.mark.parametrize(
+    "give",
+    [
+        lambda app, _: setattr(app.conf, "task_time_limt", 5),
+        lambda app, _: app.conf.update(task_time_limt=5),
+        lambda app, _: app.config_from_object(SimpleNamespace(task_time_limt=5), force=True),
+        lambda app, _: app.config_from_object({"X_TASK_TIME_LIMT": 5}, namespace="X", force=True),
+        lambda app, environment: (environment.setenv("BACKBEAT_TASK_TIME_LIMT", "5"), app.conf.load()),
+    ],
+)
+def test_a_misspelt_setting_is_refused_from_every_source(give, monkeypatch):
+    with pytest.raises(ImproperlyConfigured, match="Did you mean 'task_time_limit'"):
+        give(App("shop"), monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("worker_concurrency", "many"),
+        ("worker_concurrency", True),
+        ("task_acks_late", "perhaps"),
+        ("task_time_limit", -1),
+        ("timezone", "Mars/Base"),
+        ("broker_url", "localhost:6379"),
+        ("broker_transport_options", [1]),
+        ("task_default_rate_limit", "fast"),
+    ],
+)
+def test_a_wrong_value_names_its_setting(name, value):
+    with pytest.raises(ImproperlyConfigured, match=name):
+        App("shop").conf[name] = value
+
+
+@pytest.mark.parametrize("url", ["redis://:s3cret@host:port/0", "user:s3cret@host", "amqp://me:s3cret/x@host/"])
+def test_a_bad_url_is_refused_without_its_password(url):
+    with pytest.raises(ImproperlyConfigured) as refusal:
+        App("shop", broker=url)
+    assert "s3cret" not in str(refusal.value)
+
+
+def test_a_celery_setting_with_no_effect_warns_once():
+    app = App("shop")
+    with pytest.warns(BackbeatWarning, match="worker_pool_putlocks") as heard:
+        app.conf.worker_pool_putlocks = app.conf.worker_pool_putlocks = True
+    assert len(heard) == 1
+
+
+def test_kubernetes_service_links_are_not_settings(monkeypatch, recwarn):
+    monkeypatch.setenv("BACKBEAT_WORKER_SERVICE_PORT", "80")
+    monkeypatch.setenv("BACKBEAT_PORT_80_TCP_ADDR", "127.0.0.1")
+    App("shop").conf.load()
+    assert not recwarn
+
+
+@pytest.mark.parametrize(
+    "written", [5400, 5400.0, "5400", "90m", "1h30m", "1 hour 30 min", "PT1H30M", timedelta(minutes=90)]
+)
+def test_durations_as_people_write_them(written):
+    assert App("shop", worker_lease=written).conf.worker_lease == 5400
+
+
+def test_the_reference_page_is_current():
+    assert (Path(__file__).parents[2] / "docs/settings.md").read_text().strip() == reference.page().strip()

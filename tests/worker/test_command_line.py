@@ -1,0 +1,130 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import wait_until
+
+APP = "from backbeat import App\napp = App('shop', %s)\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments", "words"),
+    [
+        (None, [], "there is no module named 'shop'"),
+        ("import nothing_here", [], "shop.py, line 1): ModuleNotFoundError"),
+        ("def broken(:", [], "SyntaxError"),
+        ("x = 1", [], "holds no backbeat.App"),
+        (APP % "" + "app.conf.worker_concurency = 2", [], "Did you mean 'worker_concurrency'"),
+        (APP % "worker_concurrency='lots'", [], "expected a whole number"),
+        (APP % "include=['missing']", [], "Cannot import missing"),
+        (APP % "broker='reddis://:s3cret@host'", [], "Did you mean 'redis'"),
+        (APP % "broker='redis://:s3cret@host/zero'", [], "database number"),
+        (APP % "backend='ftp://:s3cret@host'", [], "is not supported"),
+        (APP % "broker='sqlite:////no/such/folder/x.db'", [], "Cannot create /no/such/folder/x.db"),
+        (
+            "import sys; sys.modules['redis'] = None\n" + APP % "broker='redis://host'",
+            [],
+            'pip install "backbeat[redis]"',
+        ),
+        (APP % "", ["-P", "gevnt"], "Did you mean 'gevent'"),
+        (APP % "", ["-l", "loud"], "not a log level"),
+        (APP % "", ["-f", "/no/such/folder/log"], "Cannot write the log"),
+        (APP % "", ["-X", "celery"], "excludes every queue"),
+        (APP % "", ["--autoscale", "2,5"], "MAX,MIN"),
+        (APP % "accept_content=['jsn']", [], "accept_content"),
+    ],
+)
+def test_bad_input_gets_one_message_and_status_2(project, source, arguments, words):
+    if source:
+        project.write("shop.py", source)
+    done = project.run("-A", "shop", "worker", *arguments)
+    assert done.returncode == 2 and words in done.stderr, done.stderr
+    assert "Traceback" not in done.stderr and "s3cret" not in done.stderr + done.stdout
+
+
+def test_call_result_and_purge(project, shop, broker_url):
+    shop(broker_url)
+
+    def run(*arguments, **options):
+        return project.run("-A", "shop", *arguments, **options)
+
+    run("call", "shop.add", "-a", "[1, 1]")
+    assert run("purge", input="n\n").returncode == 1
+    assert json.loads(run("purge", "-f", "--json").stdout) == {"celery": 1}
+    project.worker()
+    assert run("result", run("call", "shop.add", "-a", "[2]", "-k", '{"y": 3}').stdout.strip()).stdout == "5\n"
+    failed = run("result", run("call", "shop.fail").stdout.strip(), "--json")
+    assert failed.returncode == 1 and json.loads(failed.stdout)["state"] == "FAILURE"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"), [(["-a", "[1"], "not JSON"), (["-a", "{}"], "[2, 3]"), (["-a", "[1]"], "'y'")]
+)
+def test_call_refuses_wrong_arguments(project, shop, arguments, words):
+    shop()
+    done = project.run("call", "shop.add", *arguments, "-A", "shop.py")
+    assert done.returncode == 2 and words in done.stderr
+
+
+def test_graph_draws_both_blueprints_and_starts_nothing(project, shop):
+    shop()
+    dot = project.run("-A", "shop", "graph", "bootsteps").stdout
+    assert dot.startswith("digraph") and '"Hub" -> "Timer";' in dot and '"Heart" -> "Events";' in dot
+    text = project.run("-A", "shop", "-b", "memory://", "graph", "bootsteps", "--format", "text").stdout
+    assert [line.split()[:2] for line in text.splitlines()[1:4]] == [["Timer", "in"], ["Hub", "out"], ["Pool", "in"]]
+    assert "the transport polls" in text and not list(project.path.glob("*.db"))
+
+
+def test_log_file_pid_file_and_text_that_stays_text(project, shop):
+    tasks = shop(extra="import shop\n@shop.app.task\ndef say(text):\n    print(text)")
+    flags = [
+        "-n",
+        "w1@host",
+        "-f",
+        "%n.log",
+        "--pidfile",
+        "%n.pid",
+        "--without-gossip",
+        "--without-mingle",
+        "-O",
+        "fair",
+    ]
+    worker = project.worker(*flags, wait=False)
+    wait_until(lambda: any(line.endswith("ready.") for line in project.lines("w1.log")))
+    assert project.lines("w1.pid") == [str(worker.pid)]
+    second = project.run("-A", "shop", "worker", *flags)
+    assert second.returncode == 2 and f"names process {worker.pid}" in second.stderr
+    said = tasks.app.send_task("extra.say", ["hello\x1b[2J\n[forged] line"])
+    said.get(30)
+    assert worker.stop() == 0 and not (project.path / "w1.pid").exists()
+    printed = [line.partition(f" extra.say[{said.id}]: ")[2] for line in project.lines("w1.log")]
+    assert printed[1:3] == ["hello\\x1b[2J", "[forged] line"]
+
+
+def test_the_log_is_coloured_on_a_terminal(project, shop):
+    shop()
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-m", "backbeat", "-A", "shop", "worker", "-P", "solo", "-c", "2"]
+    with subprocess.Popen(
+        command, cwd=project.path, stdout=terminal, stderr=terminal, env={**os.environ, "NO_COLOR": ""}
+    ) as worker:
+        os.close(terminal)
+        shown = b""
+        while b"ready." not in shown:
+            shown += os.read(screen, 4096)
+        worker.terminate()
+    os.close(screen)
+    assert b"\x1b[33m" in shown and b"has a concurrency of 1" in shown
+
+
+def test_worker_main_runs_a_script(project):
+    project.write(
+        "shop.py",
+        APP % "" + "@app.task\ndef one():\n    return 1\nif __name__ == '__main__':\n    app.worker_main(['worker'])",
+    )
+    project.spawn(sys.executable, "shop.py").wait_for("ready.")
+    assert project.load().one.delay().get(30) == 1
