@@ -106,8 +106,7 @@ def begin(plan: Plan, run: Run, others: Iterable[Run], worker: str, token: str, 
     if (job := plan.job) and job.definition.exclusive:
         resting = job.ended_at is not None and run.recorded_at < job.ended_at > plan.now - job.definition.delay
         if resting or any(other.id != run.id and _is_running(other, plan.now) for other in others):
-            run.held_until = plan.now + lease  # It is about to wait outside its queue.
-            plan.put(run)
+            _wait_in_line(plan, run, lease)
             return "later"
     run.worker, run.token, run.started_at = worker, token, run.started_at or plan.now
     _lease(plan, run, lease)
@@ -154,6 +153,16 @@ def end(plan: Plan, run: Run, ending: Ending, error: str | None, back_in: int, w
         job.failures += 1
         if 0 < job.definition.pause_after_failures <= job.failures:
             plan.pause(f"it failed {job.failures} time{'s in a row' * (job.failures > 1)}, last with {error}")
+
+
+def _wait_in_line(plan: Plan, run: Run, lease: int) -> None:
+    """The run is put off, outside its queue. It holds its job back meanwhile, or new slots could starve it."""
+    run.stage, run.outcome, run.reason = "queued", "sent", "it waits for another run of the job"
+    run.wake = run.held_until = plan.now + lease
+    run.token, run.ready_at = None, run.ready_at or plan.now
+    plan.put(run)
+    if not _holds_back(plan, run):
+        plan.edit().active.append(run.id)
 
 
 def _lease(plan: Plan, run: Run, lease: int) -> None:

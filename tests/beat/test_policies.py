@@ -178,10 +178,13 @@ def test_a_dead_workers_run_frees_its_job_and_when_it_comes_back_waits_its_turn(
     (second,) = world.take()
     assert world.live.history("job")[-1].reason == "its worker, doomed, went silent"
     assert (world.begin(second), world.begin(first, "w2")) == ("run", "later")
+    world.run_for(18, renewing=[second])
+    assert world.begin(first, "w2") == "later"
     world.end(second)
+    world.run_for(3)
     assert world.begin(first, "w2") == "run"
     world.end(first)
-    assert world.history() == [(0, "succeeded", 1), (20, "succeeded", 1)]
+    assert world.history() == [(0, "succeeded", 1), (20, "succeeded", 1), (40, "skipped", 1)]
 
 
 def test_a_lease_that_lapsed_while_the_store_was_away_is_taken_again(world):

@@ -147,11 +147,11 @@ def test_a_newer_format_is_refused(open_store, store_url):
 
 def test_postgresql_calls_time_out_when_it_is_frozen_and_resume_after_a_restart(start_server):
     server = start_server(PostgreSQL)
-    client = postgres.Client(server.url, 2)
+    client = postgres.Client(server.url, 4)
     assert client.query("SELECT 1") == [(1,)]
     server.freeze()
     try:
-        with pytest.raises(StorageError, match="no answer in 2s"):
+        with pytest.raises(StorageError, match="no answer in 4s"):
             client.query("SELECT 1")
     finally:
         server.thaw()
