@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from kombu.exceptions import ContentDisallowed, DecodeError
 
 from backbeat import signals, states, tracing
+from backbeat.app.following import pass_on_failure
 from backbeat.app.request import Request
 from backbeat.app.running import ExceptionInfo, Run
 from backbeat.context import current_request
@@ -167,6 +168,7 @@ class Runner:
             if not request.ignore_result:
                 trace = ExceptionInfo(error).traceback
                 app.persistently(lambda: app.backend.store_result(request.id, error, states.FAILURE, trace, request))
+            pass_on_failure(app, request, error)
         elif isinstance(error, TaskRevokedError):
             Run(task, request).revoke(error, signum is not None, signum)
         else:

@@ -37,12 +37,13 @@ class Script:
 
 
 class Link:
-    """One connection, for one thread at a time. Replies are raw RESP2; faults are StorageError."""
+    """One open connection, for one thread at a time. Replies are raw RESP2; faults are StorageError."""
 
     def __init__(self, pool: Any) -> None:
-        self._pool = pool
+        self._pool = pool  # A Sentinel connection holds its pool only weakly.
         self.connection = pool.make_connection()
         self.connection.health_check_interval = 0
+        self.pipeline(())
 
     def call(self, *command: bytes | str | int | float) -> Any:
         return self.pipeline((command,))[0]
@@ -51,6 +52,8 @@ class Link:
         """Send the commands in one write, and return their replies."""
         connection = self.connection
         try:
+            if connection._sock is None:
+                connection.connect()  # A send would connect too, but without asking Sentinel where to.
             connection.send_packed_command([b"".join(map(_pack, commands))], check_health=False)
             return [connection.read_response() for _ in commands]
         except BaseException as error:

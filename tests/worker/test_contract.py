@@ -116,9 +116,16 @@ def test_soft_and_hard_limits(project, shop, pool):
 
 @pytest.mark.parametrize("pool", ["threads", "gevent", "asyncio"])
 def test_a_limit_that_cannot_be_enforced_is_announced_and_its_overrun_logged(project, shop, pool):
-    tasks = shop(
-        extra="import time, shop\n@shop.app.task\ndef spin():\n    end = time.time() + 0.6\n    while time.time() < end: pass"
-    )
+    extra = """
+import time, shop
+
+@shop.app.task
+def spin():
+    end = time.time() + 0.6
+    while time.time() < end:
+        pass
+"""
+    tasks = shop(extra=extra)
     worker = project.worker("-P", pool, "--time-limit", "0.2")
     assert f"The {pool} pool cannot enforce a time limit" in worker.log
     result = tasks.app.send_task("extra.spin")

@@ -60,7 +60,7 @@ class Listener(bootsteps.ConsumerStep):
     requires = ["backbeat.worker.components:Timer"]  # A step of the other blueprint, which has started already.
 
     def get_consumers(self, channel):
-        return [Consumer(channel, [Queue("news")], callbacks=[lambda body, message: (note("news", body), message.ack())])]
+        return [Consumer(channel, [Queue("news")], callbacks=[lambda body, _: note("news", body)], no_ack=True)]
 
     def register_with_event_loop(self, c, hub):
         live = sum(not each.entry.canceled and each.entry.period > 0 for each in hub.timer._queue)
