@@ -15,6 +15,7 @@ from backbeat.protocol.messages import Message, Outgoing, Route
 
 _POLL_INTERVAL = 0.1
 _MESSAGES_A_POLL = 100
+_MOST_REMEMBERED = 10_000
 
 
 class Driver:
@@ -25,14 +26,19 @@ class Driver:
     def __init__(self, connection: Any) -> None:
         self.connection = connection
         self.channel = connection.default_channel
-        self._declared: set[Any] = set()
+        #: By identity, because kombu's entities are slow to hash. Holding each keeps its identity its own.
+        self._declared: dict[int, Any] = {}
 
     def declare(self, entities: Sequence[Any]) -> None:
         """Declare queues and exchanges, once for each connection."""
         for entity in entities:
-            if entity not in self._declared:
-                entity(self.channel).declare()
-                self._declared.add(entity)
+            if id(entity) not in self._declared:
+                self._declare(entity)
+
+    def _declare(self, entity: Any) -> None:
+        entity(self.channel).declare()
+        if len(self._declared) < _MOST_REMEMBERED:
+            self._declared[id(entity)] = entity
 
     def publish(self, batch: Sequence[Outgoing]) -> None:
         """Return only when the broker has accepted every message."""

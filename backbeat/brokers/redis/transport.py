@@ -17,16 +17,15 @@ from backbeat.storage.redis import redis, tls_options
 
 
 class RedisDriver(LeasedDriver):
-    def declare(self, entities: Sequence[Any]) -> None:
-        for entity in entities:
-            if isinstance(entity, Queue) and entity.exchange and entity.exchange.type == "fanout":
-                raise ImproperlyConfigured(
-                    f"{entity.alias or entity.name} is a broadcast (fanout) queue, which Redis cannot lease. "
-                    "Give each worker a queue of its own instead."
-                )
+    def _declare(self, entity: Any) -> None:
+        if isinstance(entity, Queue) and entity.exchange and entity.exchange.type == "fanout":
+            raise ImproperlyConfigured(
+                f"{entity.alias or entity.name} is a broadcast (fanout) queue, which Redis cannot lease. "
+                "Give each worker a queue of its own instead."
+            )
         # A worker must still drain a full server, and a sender will be refused at its next step.
         with suppress(redis.OutOfMemoryError):
-            super().declare(entities)
+            super()._declare(entity)
 
     def publish(self, batch: Sequence[Outgoing]) -> None:
         if batch and (route := batch[0].route).exchange:
@@ -65,6 +64,7 @@ class _Extras:
     """What Backbeat adds to both of kombu's channels."""
 
     connection: Any
+    active_fanout_queues: set[str]
     _in_poll: Any
     _disconnect_pools: Any
 
@@ -82,6 +82,12 @@ class _Extras:
         if self.connection is None or self.connection.severed:
             raise redis.ConnectionError("This connection was given up.")
         return super()._create_client(asynchronous)  # type: ignore[misc]
+
+    def basic_consume(self, queue: str, *args: Any, **kwargs: Any) -> None:
+        super().basic_consume(queue, *args, **kwargs)  # type: ignore[misc]
+        if queue in self.active_fanout_queues:
+            # kombu would subscribe only on the loop's next turn, and miss what is broadcast before it.
+            self.connection.cycle._register_LISTEN(self)
 
     def drop_sockets(self) -> None:
         self._in_poll = None

@@ -1,5 +1,6 @@
 """The prefork pool's parent: it feeds idle children, and replaces those that end."""
 
+import gc
 import signal
 import time
 from itertools import count
@@ -35,6 +36,8 @@ class PreforkPool(BasePool):
         return self._slots
 
     def start(self) -> None:
+        # A collection writes to every object that it visits, which would copy the pages that children share.
+        gc.freeze()
         self._adjust()
 
     def resize(self, concurrency: int) -> None:
