@@ -134,10 +134,8 @@ class Overview:
         names = set(self._book.store.keys(Job.kind)).difference(release.retired)
         if self._is_unattended():
             code = self._own_code()
-            if (release.current, release.installed) != (
-                code.version,
-                True,
-            ):  # The stored jobs that are the code's may have left it.
+            is_installed = release.installed and release.current == code.version
+            if release.revision and not is_installed:  # Other code has stored jobs, which may not be in this.
                 names = {job.name for job in self._book.scan(Job, [*names]) if job.owner == "live"}
             names.update(code.definitions)
         return sorted(name for name in names if search.casefold() in name.casefold())

@@ -10,9 +10,10 @@ import click
 from backbeat.cli.context import give, pass_app
 from backbeat.cli.output import json_option, print_json, print_table, printable
 from backbeat.cli.params import JSON_LIST, JSON_OBJECT
+from backbeat.imports import resolve
 
 if TYPE_CHECKING:
-    from backbeat.app import App
+    from backbeat.app.app import App
     from backbeat.beat.live import LiveSchedule
     from backbeat.beat.views import HistoryRow, JobInfo
 
@@ -44,7 +45,20 @@ _JOB_OPTIONS = (
 )
 
 
-@click.group()
+class _Commands(click.Group):
+    """Loads `import`, which reads Celery's files, only when it is wanted."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted([*self.commands, "import"])
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name == "import":
+            command: click.Command = resolve("backbeat.cli.schedule_import:import_shelve", "the command")
+            return command
+        return super().get_command(ctx, cmd_name)
+
+
+@click.group(cls=_Commands)
 @click.option("-s", "--schedule", "filename", metavar="FILE", help=_FILE_HELP)
 def schedule(filename: str | None) -> None:
     """Read and change the schedule."""
@@ -58,8 +72,6 @@ def _command(name: str) -> Callable[[Command], click.Command]:
         def with_schedule(app: "App", /, filename: str | None, **parameters: Any) -> None:
             group = click.get_current_context().parent
             give(app, beat_schedule_filename=filename or (group.params["filename"] if group else None))
-            app.import_modules()
-            app.finalize()
             function(app.schedule, **parameters)
 
         with_file = click.option("-s", "--schedule", "filename", metavar="FILE", help=_FILE_HELP)
