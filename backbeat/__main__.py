@@ -1,5 +1,6 @@
 """The entry point of the `backbeat` command. It imports little, so that a green pool can patch first."""
 
+import gc
 import sys
 
 from backbeat import native, patching
@@ -13,9 +14,24 @@ def main() -> None:
         except ImproperlyConfigured as error:
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(2)
+    if "worker" in sys.argv:
+        _collect_rarely_while_starting()
     from backbeat.cli.main import run
 
     run(sys.argv[1:])
+
+
+def _collect_rarely_while_starting() -> None:
+    """Imports make many objects and little garbage. Looking through them again and again is a tenth of a start."""
+    from backbeat import signals
+
+    usual, rare = gc.get_threshold(), (200_000, *gc.get_threshold()[1:])
+    gc.set_threshold(*rare)
+
+    @signals.celeryd_after_setup.connect
+    def collect_as_usual(**_: object) -> None:
+        if gc.get_threshold() == rare:  # Unless the app has made its own choice.
+            gc.set_threshold(*usual)
 
 
 if __name__ == "__main__":
