@@ -58,7 +58,7 @@ def compose(app: "App", name: str, args: Any, kwargs: Any, options: dict[str, An
         "argsrepr": brief(args),
         "kwargsrepr": brief(kwargs),
         "origin": f"gen{os.getpid()}@{_HOST}",
-        "ignore_result": False,
+        "ignore_result": None if task is None else False,  # None leaves it to the task, where that is known.
         "replaced_task_nesting": 0,
         "stamped_headers": None,
         "stamps": {},

@@ -47,7 +47,6 @@ class Request:
     origin = _From("all_headers")
     argsrepr = _From("all_headers")
     kwargsrepr = _From("all_headers")
-    ignore_result = _From("all_headers", False)
     replaced_task_nesting = _From("all_headers", 0)
     stamped_headers = _From("all_headers")
     stamps = _From("all_headers")
@@ -97,6 +96,12 @@ class Request:
     def delivery_info(self) -> dict[str, Any]:
         route = self.properties.get("delivery_info") or {"exchange": "", "routing_key": self.queue}
         return {"redelivered": self.deaths > 0, **route, "priority": self.properties.get("priority")}
+
+    @property
+    def ignore_result(self) -> bool:
+        """The sender's wish, or else the task's."""
+        wish = self.all_headers.get("ignore_result")
+        return bool(self.task_object and self.task_object.ignore_result if wish is None else wish)
 
     @property
     def scheduled_for(self) -> datetime | None:

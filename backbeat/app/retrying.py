@@ -42,7 +42,7 @@ def send_again(
     app = task.app
     outgoing = compose(app, task.name, args, kwargs, same_options(request, options) | {"retries": request.retries + 1})
     # The state goes first: written after the send, it could overwrite the next run's result.
-    if not (task.ignore_result or request.ignore_result) or task.store_errors_even_if_ignored:
+    if not request.ignore_result or task.store_errors_even_if_ignored:
         trace = None if exc is None else "".join(traceback.format_exception(exc))
         app.persistently(lambda: app.backend.store_result(request.id, exc or retry, states.RETRY, trace, request))
     app.persistently(lambda: app.publish([outgoing]))

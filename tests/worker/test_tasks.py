@@ -66,6 +66,8 @@ def test_odd_endings_never_stop_the_worker(project, shop):
     assert project.lines("refused").count("requeue") == 2 and ignored.state == "PENDING"
     unstored = tasks.mark.delay("x")
     assert unstored.get(30) is None
+    stored = tasks.mark.apply_async(["y"], ignore_result=False)
+    assert stored.get(30) is None and stored.successful()
     assert tasks.add.delay(1, 1).get(30) == 2 and unstored.state == "PENDING"
 
 
