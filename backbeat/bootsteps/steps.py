@@ -101,7 +101,8 @@ class StartStopStep(Step[Parent]):
         return None if self.obj is None else self.obj.stop()
 
     def terminate(self, parent: Parent) -> Any:
-        return self.obj.terminate() if hasattr(self.obj, "terminate") else self.stop(parent)
+        has_its_own = self.obj is not self and hasattr(self.obj, "terminate")
+        return self.obj.terminate() if has_its_own else self.stop(parent)
 
 
 class ConsumerStep(StartStopStep[Parent]):

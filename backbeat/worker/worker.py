@@ -46,7 +46,7 @@ class Worker:
     consumer: "Consumer"
     beat: "BeatKeeper | None" = None
     autoscaler: "Scale | None" = None
-    statedb = None
+    statedb = autoreloader = None
 
     def __init__(
         self,

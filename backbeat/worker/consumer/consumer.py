@@ -15,6 +15,7 @@ from backbeat.brokers.driver import Driver
 from backbeat.exceptions import ImproperlyConfigured
 from backbeat.logs import milestones
 from backbeat.outage import Outage
+from backbeat.worker.rates import RateLimit
 
 if TYPE_CHECKING:
     from backbeat.worker.consumer.heart import Heartbeat
@@ -168,6 +169,9 @@ class Consumer:
     def cancel_task_queue(self, queue: str) -> None:
         self.controller.queues = [each for each in self.controller.queues if each.name != queue]
         self.task_consumer.remove_queue(queue)
+
+    def bucket_for_task(self, task: Any) -> RateLimit | None:
+        return RateLimit(task.rate_limit) if task.rate_limit else None
 
     def reset_rate_limits(self) -> None:
         self.task_buckets.clear()
