@@ -1,5 +1,8 @@
 """In each fault the worker says what is wrong in a few lines, does not spin, and resumes with all its queues."""
 
+import os
+import signal
+
 import psutil
 import pytest
 
@@ -76,6 +79,17 @@ def test_a_worker_stops_when_asked_although_its_broker_is_frozen(deploy, breakab
     server.freeze()
     assert worker.stop() == 0
     assert "Traceback" not in worker.log
+
+
+@pytest.mark.parametrize("pool", ["solo", "threads"])
+def test_sigterm_is_heard_whichever_thread_receives_it(deploy, embedded_url, pool):
+    """The kernel may pick any thread, and Python runs the handler only once the main one wakes."""
+    shop = deploy(embedded_url)
+    worker = shop.worker("-P", pool)
+    shop.assert_serves()
+    other = next(thread.id for thread in psutil.Process(worker.pid).threads() if thread.id != worker.pid)
+    os.kill(other, signal.SIGTERM)
+    assert worker.wait(timeout=20) == 0
 
 
 def test_flapping_connections(deploy, breakable):
