@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, overload
 
 from backbeat import logs, signals
-from backbeat.app import finding
+from backbeat.app import django, finding
 from backbeat.app import task as task_module
 from backbeat.app.builtin import BUILT_IN, clean_backend
 from backbeat.app.current import get_current_task, set_current_app
@@ -161,7 +161,11 @@ class App(Sender):
         related_name: str | None = "tasks",
         force: bool = False,
     ) -> None:
-        """Import each package's `tasks` module when a worker starts, or with `force` now."""
+        """Import each package's `tasks` module when a worker starts, or with `force` now.
+
+        With no packages, they are Django's installed apps.
+        """
+        packages = django.installed_apps if packages is None else packages
         self._discoveries.append(([packages] if isinstance(packages, str) else packages, related_name))
         if force:
             self._discover()
@@ -173,6 +177,8 @@ class App(Sender):
 
     def import_modules(self) -> None:
         """Import every module that holds tasks, and finalize. Workers, beat and commands begin with this."""
+        if django.is_in_use():
+            django.set_up()
         signals.import_modules.send(self)
         for name in (*self.conf.imports, *self.conf.include):
             finding.import_user_module(name)
@@ -245,7 +251,7 @@ class App(Sender):
 
     def close(self) -> None:
         """Close this process's connections. Later use opens new ones."""
-        self._drop("schedule", "run_ledger", "_sent_events", "broker", "backend")
+        self._drop("schedule", "run_ledger", "_sent_events", "control", "broker", "backend")
 
     def __enter__(self) -> Self:
         return self

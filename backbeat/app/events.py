@@ -6,7 +6,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from kombu import Exchange, Producer
 
@@ -16,6 +16,7 @@ from backbeat.storage.lending import Lender
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
+    from backbeat.control.receiver import Receiver as EventReceiver
 
 logger = logging.getLogger("backbeat.events")
 
@@ -23,8 +24,24 @@ _UNHEARD = logging.Logger("backbeat.unheard", logging.CRITICAL + 1)
 _MOST_BUFFERED = 10_000
 
 
-def event_exchange(app: "App") -> Any:
-    return Exchange(app.conf.event_exchange, "fanout" if app.broker.kind == "redis" else "topic", delivery_mode=1)
+class Events:
+    """`app.events`."""
+
+    def __init__(self, app: "App") -> None:
+        self.app = app
+
+    @property
+    def exchange(self) -> Any:
+        kind = "fanout" if self.app.broker.kind == "redis" else "topic"
+        return Exchange(self.app.conf.event_exchange, kind, delivery_mode=1)
+
+    def Receiver(self, connection: Any, *args: Any, **options: Any) -> "EventReceiver":
+        from backbeat.control.receiver import Receiver
+
+        return Receiver(self.app, connection, *args, **options)
+
+    def State(self, *args: Any, **options: Any) -> NoReturn:
+        raise NotImplementedError("Backbeat has no app.events.State. Keep what you need in a Receiver's handlers.")
 
 
 class EventDispatcher:
@@ -40,7 +57,7 @@ class EventDispatcher:
         self.hostname = hostname or socket.gethostname()
         self.groups = None if groups is None else set(groups)
         self.enabled = True
-        self._exchange = event_exchange(app)
+        self._exchange = app.events.exchange
         self._buffer: deque[dict[str, Any]] = deque(maxlen=_MOST_BUFFERED)
         self._drivers = Lender(self._connect, app.broker.driver_class.abandon, limit=1)
         self.outage = Outage(_UNHEARD if quiet else logger, f"Sending events to {app.broker}")

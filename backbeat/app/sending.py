@@ -15,7 +15,7 @@ from kombu.exceptions import OperationalError
 from backbeat import native, signals, urls
 from backbeat.app.composing import compose
 from backbeat.app.dead import DeadLetters
-from backbeat.app.events import EventDispatcher
+from backbeat.app.events import EventDispatcher, Events
 from backbeat.app.routing import Router
 from backbeat.brokers.broker import Broker
 from backbeat.brokers.connection import make_connection
@@ -32,6 +32,7 @@ from backbeat.workflows.signatures import Signature, signature
 if TYPE_CHECKING:
     from backbeat.app.app import App
     from backbeat.app.task import Task
+    from backbeat.control.client import Control
     from backbeat.results.rpc import RpcBackend
 
 logger = logging.getLogger("backbeat.app")
@@ -50,6 +51,7 @@ class Sender:
     def __init__(self) -> None:
         self.clock = LamportClock(Lock=native.original("_thread", "allocate_lock"))
         self._id = new_id()
+        self.events = Events(cast("App", self))
         self.dead_letters = DeadLetters(cast("App", self))
         self._outage = Outage(logger, "A result backend, broker or store that this task's outcome needs")
 
@@ -86,6 +88,12 @@ class Sender:
     @cached_property
     def router(self) -> Router:
         return Router(self.conf)
+
+    @cached_property
+    def control(self) -> "Control":
+        from backbeat.control.client import Control
+
+        return Control(cast("App", self))
 
     @cached_property
     def _sent_events(self) -> EventDispatcher:
@@ -178,6 +186,10 @@ class Sender:
             queue = None if outgoing.route.exchange else outgoing.route.routing_key
             self._sent_events.send("task-sent", **describe_task(headers), queue=queue, **where)
 
+    def send_event(self, type: str, **fields: Any) -> bool:
+        """Publish an event of your own, and say whether it went."""
+        return self._sent_events.send(type, **fields)
+
     def persistently(self, call: Callable[[], T]) -> T:
         """Repeat a write that an acknowledgement depends on, for as long as its server is away."""
         return self._outage.persist(call, (StorageError, OperationalError))
@@ -211,6 +223,8 @@ class Sender:
             self._drop("broker", "backend", "_sent_events")
         if name.startswith(("result_", "redis_", "accept_")):
             self._drop("backend")
+        if name.startswith(("broker_", "result_", "accept_", "control_")):
+            self._drop("control")
         if name.startswith("task_"):
             self._drop("router")
 

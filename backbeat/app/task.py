@@ -113,6 +113,17 @@ class Task(Generic[P, R]):
     def delay(self, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]:
         return self.apply_async(args, kwargs)
 
+    def delay_on_commit(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Send the task when Django's transaction commits, or now if there is none."""
+        self.apply_async_on_commit(args, kwargs)
+
+    def apply_async_on_commit(self, args: Any = None, kwargs: Any = None, **options: Any) -> None:
+        from django.db import transaction
+
+        if self.typing:  # After the commit, it would be too late to undo anything.
+            self.check_arguments(args, kwargs)
+        transaction.on_commit(lambda: self.apply_async(args, kwargs, **options))
+
     async def adelay(self, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]:
         """`delay` for async code: the send happens on a thread."""
         return await self.aapply_async(args, kwargs)
@@ -200,6 +211,10 @@ class Task(Generic[P, R]):
         request = self.request
         if (task_id := task_id or request.id) and (not request.is_eager or self.store_eager_result):
             self.backend.store_result(task_id, meta, state or "PROGRESS", request=request)
+
+    def send_event(self, type: str, **fields: Any) -> None:
+        """Publish an event about this run, such as "task-progress"."""
+        self.app.send_event(type, **{"uuid": self.request.id, "hostname": self.request.hostname, **fields})
 
     def AsyncResult(self, task_id: str) -> "AsyncResult[R]":
         return self.app.AsyncResult(task_id)

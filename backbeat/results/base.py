@@ -98,11 +98,12 @@ class Backend(ABC):
     def store_meta(self, meta: Meta, request: "Request | None") -> None:
         self.put(KEY_PREFIX + meta["task_id"], self.encode(meta))
 
-    def mark_as_revoked(self, task_id: str) -> None:
-        """Tell callers now about a task that may wait in the broker for long. One that has begun keeps its state."""
-        if self.is_shared:
-            value = self.encode(_new_meta(task_id, TaskRevokedError("revoked"), states.REVOKED, None))
-            self.put(KEY_PREFIX + task_id, value, only_if_new=self.get_task_meta(task_id)["status"] != states.RETRY)
+    def mark_as_revoked(self, task_ids: Sequence[str]) -> None:
+        """Tell callers now about tasks that may wait in the broker for long. One that has begun keeps its state."""
+        for known in self.get_task_metas(task_ids) if self.is_shared else ():
+            if known["status"] in (states.PENDING, states.RETRY):
+                meta = _new_meta(known["task_id"], TaskRevokedError("revoked"), states.REVOKED, None)
+                self.put(KEY_PREFIX + meta["task_id"], self.encode(meta), known["status"] == states.PENDING)
 
     def _facts_of(self, request: "Request") -> Meta:
         facts: Meta = {"children": [child.as_tuple() for child in request.children]}

@@ -15,7 +15,7 @@ _BUILT_IN = {
         *(f"backbeat.worker.components:{name}" for name in ("Timer", "Hub", "Pool", "Beat", "Consumer")),
         "backbeat.worker.autoscale:Autoscaler",
     ],
-    "consumer": [f"backbeat.worker.consumer:{name}" for name in ("Connection", "Events", "Heart", "Tasks")],
+    "consumer": [f"backbeat.worker.consumer:{name}" for name in ("Connection", "Events", "Heart", "Tasks", "Control")],
 }
 _ESSENTIAL = ("Timer", "Hub", "Pool", "Consumer", "Connection")
 

@@ -2,8 +2,9 @@
 
 from backbeat.worker.consumer.connection import Connection
 from backbeat.worker.consumer.consumer import Consumer
+from backbeat.worker.consumer.control import Control
 from backbeat.worker.consumer.events import Events
 from backbeat.worker.consumer.heart import Heart
 from backbeat.worker.consumer.tasks import Tasks
 
-__all__ = ["Connection", "Consumer", "Events", "Heart", "Tasks"]
+__all__ = ["Connection", "Consumer", "Control", "Events", "Heart", "Tasks"]

@@ -1,0 +1,51 @@
+"""`backbeat events`."""
+
+import json
+import logging
+import time
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from backbeat.cli.context import UserOptionsCommand, pass_app
+from backbeat.cli.output import printable
+from backbeat.outage import Outage
+
+if TYPE_CHECKING:
+    from backbeat.app.app import App
+
+_NOT_SHOWN = frozenset({"type", "hostname", "timestamp", "local_received", "utcoffset", "clock", "pid"})
+
+
+@click.command(cls=UserOptionsCommand)
+@click.option("-d", "--dump", is_flag=True, expose_value=False, help="Print events, which is what it does anyway.")
+@click.option("--json", "as_json", is_flag=True, help="Print each event as one line of JSON.")
+@click.option("-c", "--camera", hidden=True)
+@pass_app
+def events(app: "App", as_json: bool, camera: str | None) -> None:
+    """Print events as they come, until Ctrl-C. Workers send those of tasks only with -E."""
+    if camera:
+        raise click.UsageError("Backbeat has no --camera. Use app.events.Receiver, or read --json.")
+    outage = Outage(logging.getLogger("backbeat.events"), f"The broker {app.broker}")
+    handlers = {"*": lambda event: click.echo(json.dumps(event, default=str) if as_json else _line(event))}
+    with suppress(KeyboardInterrupt):
+        while True:
+            try:
+                with closing(app.broker.connect()) as driver:
+                    for _ in app.events.Receiver(driver.connection, handlers).itercapture():
+                        outage.recovered()
+            except app.broker.errors as error:
+                if not app.broker.is_at_fault(error):
+                    raise
+                time.sleep(outage.failed(error))
+
+
+def _line(event: dict[str, Any]) -> str:
+    try:
+        when = datetime.fromtimestamp(event["timestamp"], UTC)
+    except (KeyError, TypeError, ValueError, OverflowError, OSError):
+        when = datetime.now(UTC)
+    facts = " ".join(f"{name}={value}" for name, value in event.items() if name not in _NOT_SHOWN and value is not None)
+    return printable(f"{when.isoformat(timespec='milliseconds')} {event.get('hostname')} {event['type']} {facts}")

@@ -1,0 +1,7 @@
+"""Loggers, under the names that Celery gives them."""
+
+from logging import getLogger as get_logger
+
+from backbeat.logs import get_task_logger
+
+__all__ = ["get_logger", "get_task_logger"]
