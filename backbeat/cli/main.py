@@ -120,4 +120,4 @@ def _show_own_warnings_plainly() -> None:
             else usual(message, category, *args, **kwargs)
         )
 
-    warnings.formatwarning = format_warning  # type: ignore[assignment]
+    warnings.formatwarning = format_warning

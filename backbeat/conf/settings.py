@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from backbeat.conf import celery_names, files, sources
 from backbeat.conf.declared.beat import BeatSettings
@@ -21,6 +21,9 @@ from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
 from backbeat.imports import did_you_mean
 
 T = TypeVar("T")
+
+#: Extensions that read settings under these prefixes without declaring them.
+_KNOWN_EXTENSIONS = ("redbeat_",)
 
 
 class Layer(IntEnum):
@@ -57,6 +60,7 @@ class Settings(
     """
 
     def __init__(self, on_change: Callable[[str], object] = lambda name: None, home: str | None = None) -> None:
+        self._declared = dict(DECLARED)
         self._home = home
         self._file: str | None = None
         self._on_change = on_change
@@ -68,16 +72,36 @@ class Settings(
 
     def give(self, layer: Layer, name: str, value: Any, origin: str) -> None:
         """Record one value. Every source comes through here."""
-        name = name if name in DECLARED else celery_names.modern(name)
-        if name in DECLARED:
-            self._layers[layer][name] = Given(DECLARED[name].check(value, origin), origin)
+        name = self._spelt(name)
+        if name.startswith(_KNOWN_EXTENSIONS):
+            self._declare(name)
+        if name in self._declared:
+            self._layers[layer][name] = Given(self._declared[name].check(value, origin), origin)
             if layer != Layer.DEFAULT:
                 self._forget(name)
         elif not celery_names.has_no_effect(name):
-            raise ImproperlyConfigured(f"{origin} gives {name!r}, which is no setting.{did_you_mean(name, DECLARED)}")
+            hint = did_you_mean(name, self._declared) or " Declare one of your own with app.conf.add_defaults."
+            raise ImproperlyConfigured(f"{origin} gives {name!r}, which is no setting.{hint}")
         elif name not in self._warned:
             self._warned.add(name)
             warnings.warn(f"Celery's setting {name}, from {origin}, has no effect in Backbeat.", BackbeatWarning, 3)
+
+    def add_defaults(self, defaults: Mapping[str, Any]) -> None:
+        """Declare an extension's settings, which any source may then give. Their values are not checked."""
+        for written, value in defaults.items():
+            self._declare(name := self._spelt(written))
+            self.give(Layer.DEFAULT, name, value, "add_defaults")
+        self._unload()
+
+    def _declare(self, name: str) -> None:
+        if name not in self._declared:
+            if name.startswith("_") or hasattr(Settings, name):
+                raise ImproperlyConfigured(f"{name!r} cannot be a setting's name. Give it a prefix of your own.")
+            self._declared[name] = Setting(lambda value: value, None, "")
+            self._declared[name].name = name
+
+    def _spelt(self, name: str) -> str:
+        return name if name in self._declared else celery_names.modern(name)
 
     def read_object(self, source: Any, namespace: str | None = None, silent: bool = False) -> None:
         """Take settings from a module, object or mapping, in place of any given before."""
@@ -113,7 +137,7 @@ class Settings(
 
     def _unload(self) -> None:
         self._loaded = False
-        for name in DECLARED:
+        for name in list(self._declared):
             self._forget(name)
 
     def _forget(self, name: str) -> None:
@@ -127,7 +151,7 @@ class Settings(
             if not self._loaded:
                 self._load_object()
                 self._load_file()
-                for name, (value, variable) in sources.from_environment(os.environ, DECLARED).items():
+                for name, (value, variable) in sources.from_environment(os.environ, self._declared).items():
                     self.give(Layer.ENVIRONMENT, name, value, variable)
                 self._loaded = True
 
@@ -143,14 +167,14 @@ class Settings(
                 return
             raise
         origin = source if isinstance(source, str) else getattr(source, "__name__", "config_from_object")
-        for name, value in sources.from_object(loaded, namespace, DECLARED).items():
+        for name, value in sources.from_object(loaded, namespace, self._declared).items():
             self.give(Layer.OBJECT, name, value, origin)
 
     def _load_file(self) -> None:
         self._layers[Layer.FILE].clear()
         self._file = self._file or files.find(self._home)
         if self._file:
-            for name, value in files.read(self._file, DECLARED).items():
+            for name, value in files.read(self._file, self._declared).items():
                 self.give(Layer.FILE, name, value, self._file)
 
     def _resolve(self, setting: Setting[T]) -> T:
@@ -180,22 +204,36 @@ class Settings(
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
 
+    def first(self, *names: str) -> Any:
+        """The first of these settings that is not None."""
+        return next((value for value in map(self.get, names) if value is not None), None)
+
     def keys(self) -> list[str]:
-        return list(DECLARED)
+        self.load()
+        return list(self._declared)
 
     def items(self) -> list[tuple[str, Any]]:
-        return [(name, self[name]) for name in DECLARED]
+        return [(name, self[name]) for name in self]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(DECLARED)
+        return iter(self.keys())
 
     def __contains__(self, name: object) -> bool:
-        return celery_names.modern(str(name)) in DECLARED
+        if (name := self._spelt(str(name))).startswith(_KNOWN_EXTENSIONS):
+            self.load()
+        return name in self._declared
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
             raise KeyError(name)
-        return getattr(self, celery_names.modern(name))
+        return getattr(self, self._spelt(name))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_") or name not in self:
+                raise AttributeError(f"There is no setting {name!r}.")
+            return self._resolve(self._declared[self._spelt(name)])
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.give(Layer.CODE, name, value, "app.conf")

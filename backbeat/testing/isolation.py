@@ -23,7 +23,7 @@ def isolated(app: "App") -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="backbeat-", ignore_cleanup_errors=True) as folder:
         path = os.path.join(folder, "test.backbeat.db")
         places = dict.fromkeys(("broker_url", "result_backend", "beat_store_url"), url_of(path))
-        for_other_servers = {
+        for_other_servers: dict[str, object] = {
             "broker_transport": None,
             "broker_transport_options": {},
             "broker_use_ssl": False,

@@ -40,6 +40,14 @@ class Reading(Generic[T]):
             return None
         return self._value
 
+    def expire(self) -> None:
+        """What was read has changed."""
+        self._kept_until = 0
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._error)
+
     @property
     def fault(self) -> str:
         """Why the result is None."""

@@ -118,6 +118,18 @@ def test_a_files_jobs_join_the_codes_and_win_by_name(app_with):
     assert list(app.conf.beat_schedule) == ["résumé"]
 
 
+def test_an_extension_declares_settings_that_any_source_may_give(app_with, monkeypatch):
+    monkeypatch.setenv("BACKBEAT_AUDIT_LEVEL", "high")
+    conf = app_with('audit_file = "audit.log"\nredbeat_key_prefix = "shop:"').conf
+    conf.add_defaults({"audit_file": None, "audit_level": "low", "AUDIT_SIZE": 3})
+    assert (conf.audit_file, conf["audit_level"], conf.get("audit_size")) == ("audit.log", "high", 3)
+    assert conf.first("redbeat_redis_url", "broker_url", "REDBEAT_KEY_PREFIX") == conf.redbeat_key_prefix == "shop:"
+    conf.audit_size = 4
+    assert conf.audit_size == 4
+    with pytest.raises(ImproperlyConfigured, match="add_defaults"):
+        conf.zebra = 1
+
+
 def test_a_producer_in_any_folder_finds_the_projects_file(project, tmp_path):
     project.write("src/shop/__init__.py", SHOP)
     project.write("pyproject.toml", '[tool.backbeat]\nbroker_url = "sqlite:///queue.db"\ntask_default_queue = "file"')

@@ -1,0 +1,81 @@
+"""Who may see the dashboard, and which requests may change something."""
+
+import hmac
+import re
+import socket
+from collections.abc import Collection, Mapping
+from ipaddress import ip_address
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from backbeat.conf.addresses import is_loopback
+
+SESSION_COOKIE = "backbeat_session"
+#: Holds a random value that each form repeats. Another site can neither read it nor guess it.
+FORM_COOKIE = "backbeat_form"
+
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::[0-9]+)?")
+
+
+class Guard:
+    """Each check raises HTTPException."""
+
+    def __init__(self, token: str | None, allowed_hosts: Collection[str]) -> None:
+        self._token = token
+        self._allowed = {_name_in(host) or host for host in allowed_hosts}
+        #: What a signed-in browser holds, so that the token itself is never stored there.
+        self.session = hmac.new((token or "").encode(), b"backbeat dashboard", "sha256").hexdigest()
+
+    def check_host(self, request: Request) -> None:
+        """A site that points its own name at this address would otherwise be its own origin here."""
+        name = _name_in(request.headers.get("host", ""))
+        is_own = is_loopback(name) or (self._token and (_is_address(name) or name == socket.gethostname().lower()))
+        if not is_own and name not in self._allowed:
+            raise HTTPException(400, f"The dashboard does not answer to {name!r}. List it in dashboard_allowed_hosts.")
+        client = request.client.host if request.client else ""
+        if not self._token and not self._allowed and _is_address(client) and not is_loopback(client):
+            raise HTTPException(403, "With no dashboard_token, the dashboard answers only its own machine.")
+
+    def is_token(self, given: str) -> bool:
+        return self._token is not None and _same(given.strip(), self._token)
+
+    def is_signed_in(self, request: Request) -> bool:
+        return (
+            not self._token
+            or self._bears_token(request)
+            or _same(request.cookies.get(SESSION_COOKIE, ""), self.session)
+        )
+
+    def check_change(self, request: Request, form: Mapping[str, str]) -> None:
+        site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
+        if site not in (None, "same-origin", "none") or (site is None and origin and not _is_own(origin, request)):
+            raise HTTPException(403, "This request came from another site, so nothing was changed.")
+        expected = request.cookies.get(FORM_COOKIE)
+        if not self._bears_token(request) and not (expected and _same(form.get("csrf", ""), expected)):
+            raise HTTPException(403, "This form is out of date, so nothing was changed. Reload the page.")
+
+    def _bears_token(self, request: Request) -> bool:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and self.is_token(given)
+
+
+def _name_in(host: str) -> str:
+    found = _HOST.fullmatch(host.strip().lower())
+    return found[1] or found[2] if found else ""
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_own(origin: str, request: Request) -> bool:
+    return origin.lower().partition("://")[2] == request.headers["host"].lower()
+
+
+def _same(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), expected.encode(errors="replace"))

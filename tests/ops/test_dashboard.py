@@ -1,0 +1,171 @@
+"""The dashboard over HTTP, mounted in a user's own ASGI app."""
+
+import asyncio
+import html
+import re
+from typing import ClassVar
+
+import httpx
+import pytest
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from backbeat import App
+from backbeat.testing import start_clock, start_worker
+from backbeat.web import dashboard_app
+from tests.support import wait_until
+from tests.support.launching import free_port
+
+TOKEN = "correct horse battery staple"
+
+
+class Visitor:
+    """Keeps cookies and follows redirects, as a browser does."""
+
+    dashboards: ClassVar = []
+
+    def __init__(self, app, host="localhost", address="127.0.0.1", **options):
+        self.dashboards.append(dashboard_app(app, **options))
+        site = Starlette(routes=[Mount("/admin/tasks", self.dashboards[-1])])
+        transport = httpx.ASGITransport(site, client=(address, 1))
+        self.client = httpx.AsyncClient(
+            transport=transport, base_url=f"http://{host}/admin/tasks", follow_redirects=True
+        )
+
+    def get(self, path="/", headers=None, **params):
+        return asyncio.run(self.client.get(path, params=params, headers=headers))
+
+    def post(self, path="/", headers=None, **form):
+        form.setdefault("csrf", self.client.cookies.get("backbeat_form"))
+        return asyncio.run(self.client.post(path, data=form, headers=headers))
+
+    def jobs(self, **params):
+        return [html.unescape(name) for name in re.findall(r'/job\?name=[^"]*">(.*?)</a>', self.get(**params).text)]
+
+
+async def shut_down(dashboards):
+    while dashboards:
+        dashboard = dashboards.pop()
+        async with dashboard.router.lifespan_context(dashboard):
+            pass
+
+
+@pytest.fixture
+def app(tmp_path):
+    with App("shop", home=str(tmp_path), result_expires=0) as app:
+        app.scheduled(fixed_rate="1h", name="poll")(app.task(name="work")(lambda: None))
+        yield app
+        asyncio.run(shut_down(Visitor.dashboards))
+
+
+def test_mounted_pages_link_only_within_their_mount(app):
+    visitor = Visitor(app)
+    for path in ("/", "/job", "/workers", "/queues", "/dead"):
+        page = visitor.get(path, name="poll")
+        assert page.status_code == 200
+        assert "default-src 'none'" in page.headers["content-security-policy"]
+        links = set(re.findall(r'(?:href|src|action)="([^"#]+)"', page.text))
+        assert len(links) > 5
+        assert [link for link in links if not link.startswith("/admin/tasks/")] == []
+    assert "No job will be sent" in visitor.get().text
+    done = visitor.post("/job?name=poll", action="pause", subject="poll")
+    assert (str(done.url), "Paused poll." in done.text) == ("http://localhost/admin/tasks/job?name=poll", True)
+    assert app.schedule.get("poll").paused
+    missing = visitor.get("/job", name="pol")
+    assert (missing.status_code, "Did you mean" in missing.text) == (404, True)
+    assert visitor.post(action="explode", subject="poll").status_code == 400
+
+
+def test_only_a_post_from_its_own_page_changes_anything(app):
+    visitor, pause = Visitor(app), {"action": "pause", "subject": "poll"}
+    assert visitor.post(**pause, csrf="").status_code == 403
+    assert visitor.get(**pause).status_code == 200
+    assert visitor.post(**pause, csrf="guessed").status_code == 403
+    for headers in ({"Origin": "http://localhost:81"}, {"Origin": "null"}, {"Sec-Fetch-Site": "same-site"}):
+        assert visitor.post(**pause, headers=headers).status_code == 403
+    assert visitor.post(**pause, headers={"Host": "other.example"}).status_code == 400
+    assert visitor.post(**pause, padding="x" * 20_000).status_code == 413
+    assert not app.schedule.get("poll").paused
+    assert visitor.post(**pause, headers={"Origin": "http://localhost"}).status_code == 200
+    assert app.schedule.get("poll").paused
+
+
+@pytest.mark.parametrize(
+    ("who", "status"),
+    [
+        ({"host": "[::1]:8700", "address": "::1"}, 200),
+        ({"host": "localhost.other.example"}, 400),
+        ({"host": "other.example", "token": TOKEN}, 400),
+        ({"address": "192.0.2.7"}, 403),
+        ({"host": "192.0.2.1", "address": "192.0.2.7", "token": TOKEN}, 401),
+        ({"host": "ops.example", "address": "192.0.2.7", "allowed_hosts": ["OPS.example"]}, 200),
+    ],
+)
+def test_who_is_answered(app, who, status):
+    page = Visitor(app, **who).get()  # No socket is opened: the addresses are only told to the app.
+    assert page.status_code == status
+    assert ("poll" in page.text) == (status == 200)
+
+
+def test_a_token_signs_in_by_form_link_or_header(app):
+    visitor = Visitor(app, token=TOKEN)
+    assert visitor.get().status_code == 401
+    assert visitor.post(action="pause", subject="poll").status_code == 401
+    assert visitor.post(token="wröng").status_code == 401
+    assert visitor.post(token=TOKEN).status_code == 200
+    assert TOKEN not in str(dict(visitor.client.cookies))
+    assert str(Visitor(app, token=TOKEN).get("/queues", token=TOKEN).url) == "http://localhost/admin/tasks/queues"
+    assert not app.schedule.get("poll").paused
+    Visitor(app, token=TOKEN).post(action="pause", subject="poll", headers={"Authorization": f"Bearer {TOKEN}"})
+    assert app.schedule.get("poll").paused
+
+
+def test_another_address_needs_a_token(project):
+    project.write("shop.py", "from backbeat import App\napp = App('shop')")
+    done = project.run("-A", "shop", "dashboard", "--http", f"0.0.0.0:{free_port()}")
+    assert (done.returncode, "needs a token" in done.stderr) == (2, True)
+
+
+def test_paging_searching_and_filtering(app):
+    app.conf.beat_schedule = {f"job{n:03}": {"task": "work", "fixed_rate": "1h"} for n in range(60)}
+    app.conf.beat_schedule["sour"] = {"task": app.task(name="fail")(lambda: 1 / 0).name, "fixed_rate": "1h"}
+    with start_clock(app) as clock:
+        clock.advance(0)
+        app.schedule.pause("job007")
+        visitor = Visitor(app)
+        assert visitor.jobs(page=2) == [f"job{n:03}" for n in range(25, 50)]
+        assert visitor.jobs(page="9" * 5000)[-2:] == ["poll", "sour"]
+        assert visitor.jobs(page="-1")[0] == "job000"
+        assert visitor.jobs(q=" JOB05 ") == [f"job{n:03}" for n in range(50, 60)]
+        assert visitor.jobs(q="%") == []
+        assert visitor.jobs(state="paused") == ["job007"]
+        assert visitor.jobs(state="failing") == ["sour"]
+        assert "ZeroDivisionError" in visitor.get(q="sour").text
+
+
+def test_a_job_that_no_beat_sends_is_late_and_says_why(app):
+    with start_clock(app, "2020-01-01") as clock:
+        clock.advance(0)
+        del app.schedule  # Back to the machine's clock, by which that beat is long gone.
+        visitor = Visitor(app)
+        assert visitor.jobs(state="late") == ["poll"]
+        assert "is being missed as no beat is alive" in visitor.get().text
+
+
+def test_a_worker_is_seen_with_its_steps_and_queues_until_it_leaves(app):
+    with start_worker(app, hostname="first@here", queues="celery,extra") as worker:
+        visitor = Visitor(app)
+        wait_until(lambda: "In start order: Timer, Hub, Pool" in visitor.get("/workers").text)
+        wait_until(lambda: re.search(r"extra</th>.*first@here", visitor.get("/queues").text, re.DOTALL))
+        worker.stop()
+        wait_until(lambda: ">offline<" in visitor.get("/workers").text)
+
+
+def test_a_broker_that_is_away_is_said_without_its_password(app):
+    app.conf.broker_url = f"redis://:hunter2@127.0.0.1:{free_port()}"
+    visitor = Visitor(app)
+    for path in ("/", "/workers", "/queues", "/dead"):
+        page = visitor.get(path)
+        assert (page.status_code, "The broker cannot be read" in page.text) == (200, True)
+        assert "hunter2" not in page.text
+    assert visitor.post(action="pause", subject="poll").status_code == 503
