@@ -9,7 +9,7 @@ from kombu.exceptions import OperationalError
 
 from backbeat import signals
 from backbeat.beat import runs, slots
-from backbeat.beat.book import BATCH, Book, Reading
+from backbeat.beat.book import Book, Reading
 from backbeat.beat.code import Code, OtherCode
 from backbeat.beat.instants import SECOND, moment_of
 from backbeat.beat.plan import Notice, Plan
@@ -18,6 +18,8 @@ from backbeat.beat.slots import Watch
 
 logger = logging.getLogger("backbeat.beat")
 
+#: Enough to make a round trip worth while; few enough that their objects die young.
+_CLAIMS_AT_ONCE = 200
 #: A longer pause between two steps is a break in this beat's watch.
 _BREAK = 2 * SECOND
 #: After a break, others are given this long to show that they are alive.
@@ -64,7 +66,7 @@ class Engine:
 
     def step(self) -> float | None:
         """Deal with a batch of what is due. Returns the seconds until more is, if that is known."""
-        due, following = self._book.due(BATCH + self._left_alone)
+        due, following = self._book.due(_CLAIMS_AT_ONCE + self._left_alone)
         settled = self.observe(due.now)
         self._left_alone = 0
         plans = self._plan(due, settled) if due.jobs or due.runs else []

@@ -203,7 +203,7 @@ def test_many_jobs_are_searched_and_paged_and_sent_in_batches(world):
     beat = world.start({f"tenant-{n:04}": {"cron": "* * * * *"} for n in range(1200)})
     assert [job.name for job in world.live.list("T-01", offset=98, limit=5)] == ["tenant-0198", "tenant-0199"]
     world.clock.advance(60)
-    assert [beat.tick() > 0 for _ in range(4)] == [False, False, False, True]
+    assert [beat.tick() > 0 for _ in range(7)] == [False] * 6 + [True]
     assert len({message.id for message in world.take()}) == 1200
 
 

@@ -65,6 +65,14 @@ def test_a_change_is_whole_or_nothing(store):
     assert revisions(store, *"abcd") == {"a": ONE, "b": ONE, "d": THREE}
 
 
+def test_changes_are_made_in_order_however_many_there_are(store):
+    gone = ("delete", "job", "j1", None, None, None, None, "")
+    again = [[gone], [put("j1", wake=1, data="[1]")], [put("j2", None)]]
+    assert all(store.apply([*([put(f"j{n}", wake=2**52)] for n in range(5000)), *again], ONE, 0))
+    ((_, key, _, data),) = store.due(5).rows
+    assert (key, data in ("[1]", b"[1]"), len(store.keys("job"))) == ("j1", True, 5000)
+
+
 def test_the_stores_own_clock_must_agree(store):
     now = store.due(1).now
     assert abs(now / 1e6 - time.time()) < 60

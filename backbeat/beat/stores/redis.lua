@@ -24,11 +24,30 @@ local function add_rows(rows, kind, keys)
   return rows
 end
 
+-- Writes are gathered, so that one command serves many rows. No row is among them twice, so their order is free.
+local gathered, waiting, number_waiting = {}, {}, 0
+
+local function gather(command, key, first, second)
+  gathered[command] = gathered[command] or {}
+  local words = gathered[command][key] or {}
+  gathered[command][key] = words
+  words[#words + 1] = first
+  words[#words + 1] = second
+end
+
+local function flush()
+  for command, by_key in pairs(gathered) do
+    for key, words in pairs(by_key) do call(command, key, unpack(words)) end
+  end
+  gathered, waiting, number_waiting = {}, {}, 0
+end
+
 local function is_as_expected(change)
   for _, write in ipairs(change) do
     local kind, key, expected = write[2], write[3], write[4]
-    if expected ~= null and string.sub(call('HGET', rows_of[kind], key) or '', 1, 16) ~= expected then
-      return false
+    if expected ~= null then
+      if waiting[key] then flush() end
+      if string.sub(call('HGET', rows_of[kind], key) or '', 1, 16) ~= expected then return false end
     end
   end
   return true
@@ -36,36 +55,39 @@ end
 
 local function make(write, revision)
   local action, kind, key, expected, wake, job, at, data = unpack(write)
+  if action == 'check' then return end
+  if waiting[key] or number_waiting == 1000 then flush() end
+  waiting[key], number_waiting = true, number_waiting + 1
   if action == 'put' then
-    call('HSET', rows_of[kind], key, revision .. data)
-    if wake == null then
-      call('ZREM', due_of[kind], key)
-    else
-      call('ZADD', due_of[kind], string.format('%d', wake), key)
-    end
-    if job ~= null and (expected == null or expected == '') then
-      at = string.format('%d', at)
-      call('ZADD', history, at, key)
-      call('ZADD', history .. ':' .. job, at, key)
-    end
-  elseif action == 'delete' then
-    call('HDEL', rows_of[kind], key)
-    call('ZREM', due_of[kind], key)
-    if job ~= null then
-      call('ZREM', history, key)
-      call('ZREM', history .. ':' .. job, key)
-    end
+    gather('HSET', rows_of[kind], key, revision .. data)
+  else
+    gather('HDEL', rows_of[kind], key)
+  end
+  if action == 'put' and wake ~= null then
+    gather('ZADD', due_of[kind], string.format('%d', wake), key)
+  else
+    gather('ZREM', due_of[kind], key)
+  end
+  if job == null then return end
+  if action == 'delete' then
+    gather('ZREM', history, key)
+    gather('ZREM', history .. ':' .. job, key)
+  elseif expected == null or expected == '' then
+    at = string.format('%d', at)
+    gather('ZADD', history, at, key)
+    gather('ZADD', history .. ':' .. job, at, key)
   end
 end
 
 function operations.apply(changes, revision, not_before)
-  local made = {}
+  local made, in_time = {}, now >= tonumber(not_before)
   for number, change in ipairs(cjson.decode(changes)) do
-    made[number] = now >= tonumber(not_before) and is_as_expected(change) and 1 or 0
+    made[number] = in_time and is_as_expected(change) and 1 or 0
     if made[number] == 1 then
       for _, write in ipairs(change) do make(write, revision) end
     end
   end
+  flush()
   return made
 end
 
