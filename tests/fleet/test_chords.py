@@ -1,0 +1,110 @@
+"""A chord's body runs once, and under one id, whatever happens to its members."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from backbeat import App
+from backbeat.exceptions import ChordError, NotRegistered, TimeLimitExceeded
+from backbeat.results.chords import Tally
+from tests.support import wait_until
+
+WAIT = 30
+BACKENDS = ["embedded", *(pytest.param(each, marks=pytest.mark.server) for each in ("redis", "postgres"))]
+DIES_BEFORE_THE_BODY_IS_SENT = """
+import backbeat.results.redis, backbeat.results.sql
+backbeat.results.redis.CLAIM_SECONDS = backbeat.results.sql.CLAIM_SECONDS = 1
+
+@signals.before_task_publish.connect
+def die_once(sender, headers, **_):
+    if headers.get("fatal") and not (HERE / "died.notes").exists():
+        write("died", headers["id"])
+        os._exit(1)
+"""
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def fleet(request, make_fleet):
+    with make_fleet("embedded", request.param) as fleet:
+        name = f"{fleet.module('backbeat')}.py"
+        shop = fleet.client()
+        fleet.write(name, (fleet.path / name).read_text() + DIES_BEFORE_THE_BODY_IS_SENT)
+        fleet.node = fleet.join()
+        shop.add.delay(0, 0).get(WAIT)
+        yield fleet
+
+
+def test_members_that_are_delivered_twice(fleet, book, monkeypatch):
+    shop = fleet.client()
+    publish = shop.app.publish
+    monkeypatch.setattr(shop.app, "publish", lambda batch: publish([*batch, *reversed(batch), *batch]))
+    result = shop.chord([shop.note.s(n, book) for n in range(5)], shop.note.s(f"{book}2")).delay()
+    assert result.get(WAIT) == list(range(5))
+    fleet.notes(book, 15)
+    monkeypatch.undo()
+    shop.group(shop.add.s(0, 0) for _ in range(4)).delay().get(WAIT)  # Whatever was sent before these has been taken.
+    assert len(fleet.notes(f"{book}2")) == 1
+
+
+def test_a_process_that_dies_between_the_last_count_and_the_send(fleet, book):
+    shop = fleet.client()
+    body = shop.note.s(book).set(headers={"fatal": True})
+    result = shop.chord([shop.add.s(1, 1), shop.add.s(2, 2)], body).delay()
+    assert result.get(WAIT) == [2, 4]
+    assert (fleet.notes("died"), fleet.notes(book)) == ([result.id], ["[2, 4]"])
+
+
+def test_failures_that_only_the_parent_sees_reach_the_caller(fleet, book):
+    shop = fleet.client()
+    for member, cause in [
+        (shop.hold.s(book).set(time_limit=0.2), TimeLimitExceeded),
+        (shop.signature("nobody.knows", app=shop.app), NotRegistered),
+    ]:
+        result = shop.chord([member | shop.echo.s()], shop.echo.s() | shop.echo.s()).delay()
+        with pytest.raises(ChordError, match=cause.__name__):
+            result.get(WAIT, follow_parents=False)
+
+
+def test_a_next_step_that_cannot_be_sent_fails_loudly(fleet):
+    shop = fleet.client()
+    with pytest.raises(TypeError, match="Did you mean 'queue'"):
+        (shop.add.s(1, 1) | shop.add.s(1).set(qeueu="x")).delay().get(WAIT, follow_parents=False)
+    with pytest.raises(TypeError, match="missing 1 required"):
+        (shop.add.s(1, 1) | shop.add.s()).delay().get(WAIT)
+
+
+def test_a_workflow_that_is_sent_as_one_message_as_beat_sends_it(fleet):
+    shop = fleet.client()
+    whole = shop.group(shop.add.s(1, 1), shop.add.s(2, 2)) | shop.total.s()
+    assert shop.app.send_task(whole.task, whole.args, whole.kwargs).get(WAIT) == 6
+
+
+def test_exactly_one_of_many_racing_counts_gets_the_entries(fleet):
+    with App(backend=fleet.backend, set_as_current=False, home=str(fleet.path)) as app:
+        backend = app.backend
+        for seed in range(5):
+            arrivals = list(range(10)) * 2
+            random.Random(seed).shuffle(arrivals)
+            backend.open_chord(f"race{seed}", 10, afresh=True)
+
+            def count(n, seed=seed):
+                return backend.count_member(f"race{seed}", f"member{n}", n, b"%d" % n)
+
+            with ThreadPoolExecutor(4) as threads:
+                answers = [each for each in threads.map(count, arrivals) if not isinstance(each, Tally)]
+            assert answers == [[b"%d" % n for n in range(10)]]
+            backend.close_chord(f"race{seed}")
+            assert count(0) is Tally.NOTHING_TO_DO
+
+
+def test_results_expire_and_a_late_revocation_changes_none(fleet):
+    with App(backend=fleet.backend, set_as_current=False, home=str(fleet.path)) as app:
+        app.backend.store_result("done", 1, "SUCCESS")
+        app.backend.mark_as_revoked(["done", "waiting"])
+        assert [app.AsyncResult(each).state for each in ("done", "waiting")] == ["SUCCESS", "REVOKED"]
+        app.conf.result_expires = 0.05
+        app.backend.store_result("brief", 1, "SUCCESS")
+        wait_until(lambda: app.AsyncResult("brief").state == "PENDING")
+        app.backend.cleanup()
+        assert app.AsyncResult("done").result == 1
