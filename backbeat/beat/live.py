@@ -2,13 +2,13 @@
 
 import builtins
 from collections.abc import Callable, Container
+from contextlib import suppress
 from datetime import date, timedelta
-from itertools import islice
 from typing import Any
 
 from kombu.exceptions import OperationalError
 
-from backbeat.beat import checks, slots
+from backbeat.beat import backfill, checks, slots
 from backbeat.beat.code import Code, define, read_call
 from backbeat.beat.courier import BrokerAway, Courier
 from backbeat.beat.declare import MODES, refusal
@@ -17,13 +17,16 @@ from backbeat.beat.instants import SECOND, moment_of
 from backbeat.beat.lookup import scheduler_class
 from backbeat.beat.node import patience_of
 from backbeat.beat.overview import Overview, read_span
-from backbeat.beat.plan import PAUSED, Plan
-from backbeat.beat.records import Definition, Job, Run, task_id_of
+from backbeat.beat.plan import Plan
+from backbeat.beat.records import Definition, Job, task_id_of
 from backbeat.beat.runs import storable
 from backbeat.beat.timetable import Timetable, stored_schedule
 from backbeat.beat.views import JobInfo, job_info
 from backbeat.exceptions import ImproperlyConfigured
 from backbeat.imports import did_you_mean
+from backbeat.schedules import BaseSchedule
+from backbeat.schedules.crons import PatternSchedule
+from backbeat.schedules.stored import from_data, to_data
 
 _LARGEST_CALL = 64 * 1024
 _YEARS_EXCLUDED = 10
@@ -52,6 +55,8 @@ class LiveSchedule(Overview):
                 raise _owned_by_code(name, "Change it there, or choose another name.")
             if job is None or not is_live:
                 plan = Plan(self._book.app_name, code.new_job(name, "live", definition, now), now)
+                if plan.edit().next is None:
+                    raise refusal(name, "it would never run, as it has no slot left; check its end_at")
                 if job is not None:
                     plan.edit().revision = job.revision
                     self._ask_for_install(plan)
@@ -73,7 +78,7 @@ class LiveSchedule(Overview):
                 raise _owned_by_code(name, "Change it there.")
             written = _as_written(job.definition)
             if fields.keys() & {"schedule", *MODES}:
-                written["zone"] = written.pop("schedule").zone
+                written |= _carried_over(written.pop("schedule"), fields)
             code.redefine(job, self._define(name, written | fields, code), plan.now)
 
         return job_info(self._edit(name, edit).edit(), code)
@@ -101,7 +106,7 @@ class LiveSchedule(Overview):
         def edit(plan: Plan, job: Job) -> None:
             if job.paused_at is None:
                 return
-            job.resumed_at = plan.now
+            job.past_pause = (job.past_pause[0] if job.past_pause else job.paused_at, plan.now)
             if not job.problem and (table := self._timetable(job)) is not None:
                 slots.pass_pause(plan, table)
             job.paused_at, job.pause_reason, job.failures = None, None, 0
@@ -142,10 +147,10 @@ class LiveSchedule(Overview):
         self._edit(name, edit)
         return task_id_of(self._book.app_name, name, chosen[0])
 
-    def backfill(self, name: str, start: date | str, end: date | str) -> builtins.list[str]:
+    def backfill(self, name: str, start: date | str, end: date | str, force: bool = False) -> builtins.list[str]:
         """Run the past slots from `start` to `end`, both included, oldest first, and return the tasks' ids.
 
-        A slot whose run has succeeded, or is not over, is left alone.
+        A slot whose run has succeeded, or is not over, is left alone. One that is too old to tell needs `force`.
         """
         wanted: builtins.list[int] = []
 
@@ -156,18 +161,12 @@ class LiveSchedule(Overview):
             first, last = read_span(start, end, table.zone)
             if first > plan.now:
                 raise refusal(name, f"a backfill is for the past, and {start} has not come")
-            found = [*islice(table.between(first, min(last, plan.now)), slots.MOST_OWED + 1)]
-            if len(found) > slots.MOST_OWED:
-                raise refusal(name, f"that span holds more than {slots.MOST_OWED} slots; backfill it in parts")
-            ids = {slot: task_id_of(plan.app_name, name, slot) for slot in found}
-            sent = self._book.read(runs=ids.values()).runs
-            wanted[:] = [slot for slot, key in ids.items() if key not in sent or _came_to_nothing(sent[key])]
-            if found and job.next is not None and job.next <= found[-1]:
-                # Beat has not got this far, and must not send these slots as well.
-                outcome, reason = ("missed", "no beat was alive") if job.paused_at is None else ("skipped", PAUSED)
-                slots.pass_until(plan, table, found[0] - 1, outcome, reason)
-                job.move_to(table.after(found[-1]))
+            chosen = backfill.choose(self._book, plan, table, first, last, force)
+            wanted[:] = chosen
             self._ask_for(plan, job, wanted)
+            for slot in [slot for slot, was_sent in chosen.items() if was_sent]:
+                with suppress(ImproperlyConfigured):  # With no result backend, there is no old result.
+                    self._app.AsyncResult(task_id_of(plan.app_name, name, slot)).forget()
 
         self._edit(name, edit)
         return [task_id_of(self._book.app_name, name, slot) for slot in wanted]
@@ -264,13 +263,21 @@ def _owned_by_code(name: str, advice: str) -> ImproperlyConfigured:
     return ImproperlyConfigured(f"The job {name!r} belongs to the code. {advice}")
 
 
-def _came_to_nothing(run: Run) -> bool:
-    return run.stage in ("lost", "closed") and run.outcome != "succeeded"
-
-
 def _listed(calendar: Container[date], today: date) -> frozenset[date]:
     days = (today + timedelta(days=number) for number in range(-366, 366 * _YEARS_EXCLUDED))
     return frozenset(day for day in days if day in calendar)
+
+
+def _carried_over(old: BaseSchedule, fields: dict[str, Any]) -> dict[str, Any]:
+    """What a new expression or period keeps of the old schedule."""
+    kept: dict[str, Any] = {"zone": old.zone}
+    if isinstance(old, PatternSchedule) and fields.get("cron"):
+        # Only those that were chosen: the usual ones depend on the expression.
+        usual = from_data(to_data(old) | {"on_gap": None, "on_fold": None})
+        kept |= {key: getattr(old, key) for key in ("on_gap", "on_fold") if getattr(old, key) != getattr(usual, key)}
+    elif fields.get("fixed_rate") or fields.get("fixed_delay"):
+        kept["initial_delay"] = getattr(old, "initial_delay", None)
+    return kept
 
 
 def _as_written(definition: Definition) -> dict[str, Any]:

@@ -89,8 +89,8 @@ class Job(Record):
     active: list[str] = field(default_factory=list)
     paused_at: int | None = None
     pause_reason: str | None = None
-    #: When a pause ended whose slots are not yet accounted for.
-    resumed_at: int | None = None
+    #: The start and end of a pause that is over, and whose slots are not yet accounted for.
+    past_pause: tuple[int, int] | None = None
     #: When the job left the code. Its state stays, in case it returns.
     retired_at: int | None = None
     #: Why its slots cannot be worked out.
@@ -107,6 +107,8 @@ class Job(Record):
     runs: int = 0
     missed: int = 0
     failures: int = 0
+    #: The earliest and latest slots whose runs succeeded, and whose history has since been dropped.
+    forgotten: tuple[int, int] | None = None
 
     @property
     def key(self) -> str:

@@ -69,8 +69,11 @@ class Retention:
 
 
 def _mark_finished(job: Job, rows: Iterable[Run]) -> None:
-    """Keep, in two numbers, enough of these rows to refuse a second run; and never to refuse a first."""
+    """Keep, in a few numbers, enough of these rows to refuse a second run; and never to refuse a first."""
     for row in rows:
+        if row.outcome == "succeeded":
+            earliest, latest = job.forgotten or (row.slot, row.slot)
+            job.forgotten = (min(earliest, row.slot), max(latest, row.slot))
         first, last = job.finished or (row.slot, row.slot - 1)
         if row.was_sent and row.slot >= first:
             last = max(last, row.slot)

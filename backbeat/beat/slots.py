@@ -76,13 +76,19 @@ def pass_until(plan: Plan, table: Timetable, instant: int, outcome: str, reason:
 
 
 def pass_pause(plan: Plan, table: Timetable) -> None:
-    """Account for the slots of a pause that has ended."""
+    """Account for the slots that fell due during a pause that is over."""
     job = plan.edit()
-    if job.resumed_at is not None and table.has_slots:
-        pass_until(plan, table, job.resumed_at, "skipped", PAUSED)
-    elif job.resumed_at is not None and job.next is not None:
-        job.move_to(max(job.next, job.resumed_at))
-    job.resumed_at = None
+    pause, job.past_pause = job.past_pause, None
+    if pause is None or job.next is None or job.due_time(job.next) > pause[1]:
+        return
+    start, end = pause
+    if not table.has_slots:
+        job.move_to(end)
+    elif job.due_time(last := table.latest_due(job.next, end)) >= start:
+        if job.due_time(job.next) < start:
+            before = table.latest_due(job.next, start - 1)
+            pass_until(plan, table, before, "missed", "no beat had sent it when the job was paused")
+        pass_until(plan, table, last, "skipped", PAUSED)
 
 
 def _is_behind(job: Job, now: int, watch: Watch) -> bool:

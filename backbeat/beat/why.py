@@ -36,7 +36,7 @@ class Explanation:
         if job.paused_at is not None:
             cause = f", as {job.pause_reason}" if job.pause_reason else ""
             return f"{job.name} has been paused since {self._time(job.paused_at)}{cause}."
-        return f"{job.name}: {'; '.join([*self._past(), self._future()])}."
+        return f"{job.name}: {'; '.join([*self._past(), *self._backlog(), self._future()])}."
 
     def _past(self) -> list[str]:
         if not self._recent:
@@ -71,6 +71,10 @@ class Explanation:
             return f"{subject} was sent, and waits its turn in a worker"
         queue = f"the queue {run.queue!r}" if run.queue else "its queue"
         return f"{subject} was sent, but no worker has taken it from {queue}"
+
+    def _backlog(self) -> list[str]:
+        waiting = len(self._job.backlog)
+        return [f"{waiting} more {'wait their' if waiting > 1 else 'waits its'} turn"] if waiting else []
 
     def _future(self) -> str:
         job, upcoming, nobody = self._job, self._info.next, self._absence_of_beats()

@@ -1,5 +1,6 @@
 """`backbeat schedule`: reading and changing the live schedule."""
 
+import os
 from collections.abc import Callable
 from datetime import datetime
 from functools import wraps
@@ -71,7 +72,10 @@ def _command(name: str) -> Callable[[Command], click.Command]:
         @wraps(function)
         def with_schedule(app: "App", /, filename: str | None, **parameters: Any) -> None:
             group = click.get_current_context().parent
-            give(app, beat_schedule_filename=filename or (group.params["filename"] if group else None))
+            filename = filename or (group.params["filename"] if group else None)
+            if filename and name != "add" and not os.path.exists(os.path.expanduser(filename)):
+                raise click.UsageError(f"There is no schedule file {filename}.")
+            give(app, beat_schedule_filename=filename)
             function(app.schedule, **parameters)
 
         with_file = click.option("-s", "--schedule", "filename", metavar="FILE", help=_FILE_HELP)
@@ -130,7 +134,7 @@ def add(live: "LiveSchedule", name: str, task: str, **options: Any) -> None:
 @click.option("--task", help="The task to run.")
 @_job_options
 def change(live: "LiveSchedule", name: str, **options: Any) -> None:
-    """Change some fields of a job that was added here."""
+    """Change some fields of a job that was added here. "none" puts one back to its default."""
     if not (fields := _given(options)):
         raise click.UsageError("Say what to change, as in --cron '0 5 * * *'.")
     _show("Changed", live.change(name, **fields))
@@ -173,15 +177,22 @@ def run(live: "LiveSchedule", name: str) -> None:
 @click.argument("span", nargs=-1, metavar="[FROM TO]")
 @click.option("--from", "--start", "start", metavar="ISO", help="The start of the span.")
 @click.option("--to", "--end", "end", metavar="ISO", help="Its end, which is included.")
+@click.option("--force", is_flag=True, help="Also run slots that are no longer in the history.")
 @json_option
 def backfill(
-    live: "LiveSchedule", name: str, span: tuple[str, ...], start: str | None, end: str | None, as_json: bool
+    live: "LiveSchedule",
+    name: str,
+    span: tuple[str, ...],
+    start: str | None,
+    end: str | None,
+    force: bool,
+    as_json: bool,
 ) -> None:
     """Run a job's past slots that have not succeeded."""
     ends = [each for each in (start, *span, end) if each]
     if len(ends) != 2:
         raise click.UsageError("Give the span as --from ISO --to ISO.")
-    task_ids = live.backfill(name, *ends)
+    task_ids = live.backfill(name, ends[0], ends[1], force)
     if as_json:
         print_json(task_ids)
     else:
@@ -221,7 +232,7 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
         fields["exclude"] = ",".join(fields["exclude"])
     if "queue" in fields:
         fields["options"] = {**fields.get("options", {}), "queue": fields.pop("queue")}
-    return fields
+    return {key: None if key != "task" and value in ("none", "None", "") else value for key, value in fields.items()}
 
 
 def _show(verb: str, job: "JobInfo") -> None:

@@ -75,6 +75,7 @@ def test_listing_and_simulating(project):
     job, clean_up = sorted(schedule(project, "list", "--json"), key=lambda each: each["name"], reverse=True)
     assert list(job) == ["name", "task", "schedule", "next", "last", "runs", "paused"]
     assert ("T04:00:00+0" in job["next"], job["last"], clean_up["name"]) == (True, None, "celery.backend_cleanup")
+    assert "no schedule file typo" in schedule(project, "-s", "typo", "list", status=2)
     assert "Europe/Berlin" in schedule(project, "list")
     assert schedule(project, "simulate", "--from", "2027-03-29", "--to", "2027-03-29", "--json") == [
         {"job": "job", "slot": "2027-03-29T04:00:00+02:00"},
@@ -96,7 +97,7 @@ def test_a_live_job_from_the_command_line(project):
     assert row["task_id"] == task_id
     assert "paused since" in schedule(project, "why", "job")
     schedule(project, "resume", "job")
-    schedule(project, "change", "job", "--fixed-rate", "100ms")
+    schedule(project, "change", "job", "--fixed-rate", "100ms", "--overlap", "none")
     wait_until(lambda: app.schedule.get("job").runs > 5)
     assert "Did you mean 'job'" in schedule(project, "remove", "jbo", status=2)
     assert "exactly one of" in schedule(project, "add", "other", "shop.work", status=2)

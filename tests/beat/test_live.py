@@ -85,7 +85,7 @@ def test_run_waits_its_turn_where_runs_may_not_overlap(world):
     world.start_one(fixed_rate=HOUR, overlap="skip")
     (first,) = world.take()
     ids = [world.live.run("job"), world.live.run("job")]
-    assert world.take() == []
+    assert (world.take(), "2 more wait their turn" in world.live.why("job")) == ([], True)
     world.end(first)
     for task_id in ids:
         world.tick()
@@ -101,6 +101,53 @@ def test_backfill_runs_the_slots_that_have_not_succeeded(world, timing):
     ids = world.live.backfill("job", "2027-01-03T23:00", START + timedelta(days=1))
     assert [(sent.id, sent.second / HOUR) for sent in world.work()] == list(zip(ids, [-1, 0, 2], strict=True))
     assert world.live.backfill("job", "2027-01-03T23:00", START + timedelta(days=1)) == []
+
+
+def test_a_backfill_does_not_repeat_slots_that_have_left_the_history_unless_forced(world):
+    world.start({"job": {"cron": "0 * * * *"}}, beat_history_per_job=4)
+    span = ("2027-01-01T00:00", "2027-01-01T11:00")
+    world.live.backfill("job", *span)
+    assert len(world.work()) == 12
+    world.jump(HOUR)
+    world.work()
+    with pytest.raises(ImproperlyConfigured, match=r"9 of those slots.*--force"):
+        world.live.backfill("job", *span)
+    assert world.take() == []
+    assert len(world.live.backfill("job", *span, force=True)) == 9
+
+
+@pytest.mark.parametrize("backend", [None, "disabled"])
+def test_a_slot_that_is_run_again_loses_its_old_result(world, backend):
+    world.start({"job": {"cron": "0 * * * *"}}, result_backend=backend)
+    (task_id,) = world.live.backfill("job", START, START)
+    world.work("failed")
+    if backend is None:
+        world.app.backend.store_result(task_id, RuntimeError("old"), "FAILURE")
+    assert world.live.backfill("job", START, START) == [task_id]
+    assert backend or world.app.AsyncResult(task_id).state == "PENDING"
+
+
+def test_a_pause_skips_only_the_slots_that_fell_due_during_it(world):
+    world.start_one(fixed_rate=HOUR, jitter="50m")
+    world.live.pause("job")
+    world.live.resume("job")
+    world.jump(50 * 60)
+    assert seconds(world.work()) == [0]
+    world.stop()
+    world.clock.advance(HOUR + 60)
+    world.live.pause("job")
+    world.clock.advance(2 * HOUR)
+    world.live.resume("job")
+    assert world.history()[1:] == [(HOUR, "missed", 1), (2 * HOUR, "skipped", 2)]
+
+
+def test_a_new_expression_or_period_keeps_the_rest_of_the_schedule(world):
+    world.start()
+    world.live.add("a", "work", cron="0 6 * * *", on_gap="skip", zone="Europe/Berlin")
+    world.live.add("b", "work", fixed_rate=10, initial_delay="1h", jitter=5)
+    words = world.live.change("a", cron="0 7 * * *").schedule
+    assert ("Europe/Berlin" in words, "does not run" in words, "twice" in words) == (True, True, False)
+    assert world.live.change("b", fixed_rate=20, jitter=None).next == START + timedelta(hours=1)
 
 
 def test_beat_does_not_repeat_what_was_backfilled_while_it_was_away(world):
@@ -130,6 +177,7 @@ class Own(crontab):
         (lambda live: live.add("a", "work", 5, args=[BeatLazyFunc(int)]), "JSON"),
         (lambda live: live.add("a", "work", 5, args=["x" * 70_000]), "64 KiB"),
         (lambda live: live.add("a", "work", 5, start_at="2028-01-01", end_at="2027-01-01"), "before its start_at"),
+        (lambda live: live.add("a", "work", "@daily", end_at="2020-01-01"), "would never run"),
         (lambda live: live.add("a" * 201, "work", 5), "1 to 200 characters"),
         (lambda live: live.add("nightly", "work", 5), "belongs to the code"),
         (lambda live: live.change("nightly", jitter=5), "belongs to the code"),
