@@ -78,20 +78,23 @@ def idle(stage):
 
     time.sleep(0.7)
     processes = family(worker)
-    cpu_before = cpu_seconds(processes)
-    time.sleep(IDLE_SECONDS)
-    cpu = cpu_seconds(processes) - cpu_before
+    resting = {} if stage.server else {"idle_cpu": _percent_of_a_core(processes)}  # Only a file needs polling.
 
     ledger.release(range(ledger.size))
     figures_of(producer)
     stage.wait_for_tasks(worker, ledger.size)
     latencies = [ledger.finished[number] - ledger.sent[number] for number in range(1, ledger.size)]
-    return {
+    return resting | {
         "start_s": ledger.finished[0] - launched,
-        "idle_cpu": cpu / IDLE_SECONDS * 100,
         "latency_ms": statistics.median(latencies) * 1000,
         "pss_mb": pss_megabytes(processes),
     }
+
+
+def _percent_of_a_core(processes):
+    before = cpu_seconds(processes)
+    time.sleep(IDLE_SECONDS)
+    return (cpu_seconds(processes) - before) / IDLE_SECONDS * 100
 
 
 def lateness(stage):

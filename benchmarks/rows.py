@@ -18,6 +18,8 @@ class Trial:
     workload: str
     size: int
     peers: tuple[str, ...]
+    #: Made in the first repeat only: it is slow, and compares Backbeat with no peer.
+    once: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,26 +69,26 @@ UNITS = {
     "heap_mb": "MB",
 }
 
-REDIS = Trial(measures.drain, "redis", "noop", 10_000, WORKERS)
-RESULTS = replace(REDIS, workload="results", size=4000)
-LARGE = replace(REDIS, workload="10kB", size=2000)
+REDIS = Trial(measures.drain, "redis", "noop", 8000, WORKERS)
+RESULTS = replace(REDIS, workload="results", size=3000)
+LARGE = replace(REDIS, workload="10kB", size=1500)
 TEN_MS = replace(REDIS, workload="10ms", size=200)
 MIX = replace(REDIS, workload="mix", size=800)
 STRAGGLER = replace(REDIS, workload="straggler", size=400, peers=("backbeat", "celery"))
 GEVENT = replace(REDIS, workload="gevent", size=2500, peers=("backbeat", "celery", "dramatiq"))
 ASYNCIO = replace(REDIS, workload="asyncio", size=2500, peers=("backbeat", "taskiq"))
-RABBITMQ = Trial(measures.drain, "rabbitmq", "noop", 4000, ("backbeat", "celery", "dramatiq"))
-EMBEDDED = Trial(measures.drain, "embedded", "noop", 8000, ("backbeat", "huey"))
+RABBITMQ = Trial(measures.drain, "rabbitmq", "noop", 3000, ("backbeat", "celery", "dramatiq"))
+EMBEDDED = Trial(measures.drain, "embedded", "noop", 6000, ("backbeat", "huey"))
 GROUP = Trial(measures.group, "redis", "noop", 10_000, ("backbeat", "celery"))
 IDLE = Trial(measures.idle, "redis", "noop", 30, WORKERS)
 IDLE_EMBEDDED = replace(IDLE, broker="embedded", peers=("backbeat", "huey"))
 ALL_DUE = Trial(measures.beat, "redis", "all_due", 10_000, ("backbeat", "celery", "redbeat"))
-IDLE_TICK = Trial(measures.beat, "redis", "idle", 100_000, BACKBEAT)
-HISTORY = Trial(measures.beat, "redis", "history", 10_000, BACKBEAT)
+IDLE_TICK = Trial(measures.beat, "redis", "idle", 100_000, BACKBEAT, once=True)
+HISTORY = Trial(measures.beat, "redis", "history", 10_000, BACKBEAT, once=True)
 BACKLOG = Trial(measures.backlog, "redis", "noop", 100_000, BACKBEAT)
-LATE = Trial(measures.lateness, "redis", "noop", 100, BACKBEAT)
+LATE = Trial(measures.lateness, "redis", "noop", 100, BACKBEAT, once=True)
 LATE_EMBEDDED, LATE_RABBITMQ = replace(LATE, broker="embedded"), replace(LATE, broker="rabbitmq")
-WAITING = Trial(measures.waiting, "redis", "noop", 20_000, BACKBEAT)
+WAITING = Trial(measures.waiting, "redis", "noop", 20_000, BACKBEAT, once=True)
 
 
 def smaller(trial, divisor):

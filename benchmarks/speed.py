@@ -18,7 +18,7 @@ from benchmarks.stage import Brokers, Stage, TrialFailed
 from tests.support.launching import ROOT
 from tests.support.servers import MissingProgram
 
-QUICK_SIZE = 0.25
+QUICK_SIZE = 0.2
 
 
 def choose(names, known, option):
@@ -32,12 +32,14 @@ def choose(names, known, option):
 
 def measure(rows, peers, figures, repeats):
     """Peers take turns within each repeat, so that a change in the machine's load touches them all."""
-    trials = {trial: row.key for row in reversed(rows) for trial in row.trials}
+    trials = {trial: row.key for row in reversed(rows) for trial in reversed(row.trials)}
     turns = [(trial, peer) for trial in reversed(trials) for peer in trial.peers if peer in peers]
     failures = 0
     with Brokers() as brokers:
         for repeat in range(1, repeats + 1):
             for trial, peer in turns:
+                if trial.once and repeat > 1:
+                    continue
                 started, size = time.monotonic(), figures.size(trial)
                 click.echo(f"[{repeat}/{repeats}] {trials[trial]}, {peer}, {size:,}: ", nl=False, err=True)
                 try:
@@ -68,12 +70,12 @@ def main(rows, peers, size, repeats, quick, chart_path):
     repeats = repeats or (1 if quick else 3)
     for package in ("backbeat", "benchmarks"):
         compileall.compile_dir(ROOT / package, quiet=2)  # As pip has done for the peers.
-    started = time.monotonic()
+    started, load = time.monotonic(), os.getloadavg()[0]
     failures = measure(rows, peers, figures, repeats)
 
     versions = ", ".join(f"{NAMES[peer]} {version(DISTRIBUTIONS[peer])}" for peer in peers)
     click.echo(f"\n{versions}; Python {platform.python_version()}, {os.cpu_count()} {platform.machine()} cores")
-    click.echo(f"Repeats: {repeats}. The run took {time.monotonic() - started:.0f} s.")
+    click.echo(f"Repeats: {repeats}. The run took {time.monotonic() - started:.0f} s, from a load of {load:.1f}.")
     click.echo(f"\n{report.figures_table(rows, figures)}\n\n{report.targets_table(rows, figures)}")
     if chart_path:
         chart_path.write_text(chart.draw(rows, figures))

@@ -1,9 +1,8 @@
 """Drives a scheduler by its `tick`, in a process of its own: `ticker APP_MODULE MODE SIZE`. Prints JSON."""
 
-import contextlib
 import importlib
 import json
-import signal
+import math
 import statistics
 import sys
 import time
@@ -13,12 +12,8 @@ import redis
 
 from benchmarks.apps import BROKER_URL
 
-PATIENCE = 2.0
+PATIENCE = 3.0
 client = redis.Redis.from_url(BROKER_URL)
-
-
-class OutOfTime(BaseException):
-    """Passes through a scheduler's `except Exception`."""
 
 
 def queued():
@@ -35,33 +30,25 @@ def load(module, jobs, period):
     return scheduler
 
 
-def tick_until(scheduler, total):
-    while queued() < total:
+def tick_until(scheduler, total, patience=math.inf):
+    deadline = time.perf_counter() + patience
+    while queued() < total and time.perf_counter() < deadline:
         wait = scheduler.tick()
         if wait and wait > 0 and queued() < total:
             time.sleep(min(wait, 0.01))
 
 
 def all_due(module, jobs):
-    """Sends a second when every job is due. A scheduler that takes longer than PATIENCE is cut short."""
-
-    def interrupt(*_):
-        raise OutOfTime
-
+    """Sends a second when every job is due. No tick begins after PATIENCE: Celery's would go on for minutes."""
     period = 2.0
     scheduler = load(module, jobs, period)
     time.sleep(period)
     client.delete("celery")
-    signal.signal(signal.SIGALRM, interrupt)
     started = time.perf_counter()
-    with contextlib.suppress(OutOfTime):
-        signal.setitimer(signal.ITIMER_REAL, PATIENCE)
-        tick_until(scheduler, jobs)
-        signal.setitimer(signal.ITIMER_REAL, 0)
-    seconds = time.perf_counter() - started
-    sent = redis.Redis.from_url(BROKER_URL).llen("celery")  # The interruption may have hit `client`.
+    tick_until(scheduler, jobs, PATIENCE)
+    seconds, sent = time.perf_counter() - started, queued()
     if not sent:
-        raise SystemExit(f"Nothing was sent in {PATIENCE} s.")
+        raise SystemExit(f"Nothing was sent in {seconds:.1f} s.")
     return {"sends": sent / seconds} | ({"seconds": seconds} if sent >= jobs else {})
 
 
