@@ -43,7 +43,12 @@ class Sequel:
             for callback in as_list(request.callbacks):
                 app.signature(callback).apply((self._value,))
             return
-        app.persistently(self._launch.send)
+        try:
+            app.persistently(self._launch.send)
+        except Exception as error:  # The broker refused for good. This task's success stands.
+            logger.error("What follows %s[%s] cannot be sent: %s", request.task, request.id, error)
+            if request.chain:
+                _give_up(app, _rest_of_chain(request), error, request)
         if request.chord:
             _count(app, _membership(request), self._entry, request)
 
@@ -130,13 +135,15 @@ def _send_body(app: "App", group_id: str, body: Any, entries: list[bytes], cause
         steps = arrange(body, (_results(app, group_id, entries),))
         _keep_on_known_queue(steps, cause)
         launch.add(steps, cause.reply_to, as_child=False)
+        app.persistently(launch.send)
     except Exception as error:
         logger.error("The body of the chord %s will not run: %s", group_id, error)
-        steps = arrange(body)
-        _fail_steps(app, steps, error, None, cause)
-        call_errbacks_of(app, steps[0], error)
-    else:
-        app.persistently(launch.send)
+        _give_up(app, arrange(body), error, cause)
+
+
+def _give_up(app: "App", steps: list[Step], error: Exception, cause: Request) -> None:
+    _fail_steps(app, steps, error, None, cause)
+    call_errbacks_of(app, steps[0], error)
 
 
 def _results(app: "App", group_id: str, entries: list[bytes]) -> list[Any]:

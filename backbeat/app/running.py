@@ -177,8 +177,7 @@ class Run:
         task, request = self.task, self.request
         if request.is_eager and not task.store_eager_result:
             return False
-        sent_as = request.all_headers.get("ignore_result")
-        return not (sent_as or task.ignore_result) and task.app.backend.enabled
+        return not request.ignore_result and task.app.backend.enabled
 
     def _keeps_errors(self) -> bool:
         return self._keeps_results() or (self.task.store_errors_even_if_ignored and not self.request.is_eager)
@@ -190,7 +189,7 @@ class Run:
     def _call_hook(self, hook: Any, *args: Any) -> None:
         try:
             hook(*args)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             logger.exception("its %s raised; the task's outcome stands", hook.__name__)
             einfo = ExceptionInfo(error)
             call = {"task_id": self.request.id, "args": self.request.args, "kwargs": self.request.kwargs}

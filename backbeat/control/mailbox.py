@@ -27,7 +27,7 @@ class Mailbox:
         self._app = app
         name = f"{app.conf.control_exchange}.pidbox"
         self._commands = Exchange(name, "fanout", durable=False, delivery_mode=1)
-        self._replies = Exchange(f"reply.{name}", "direct", durable=False, delivery_mode=1)
+        self._replies = _reply_exchange(f"reply.{name}")
         self.accepted = bodies.content_types(app.conf.accept_content)
 
     def queue_of(self, node: str) -> Any:
@@ -78,8 +78,9 @@ class Mailbox:
         try:
             bodies.encode(answer, self._serializer)
         except EncodeError:
-            answer = as_plain_data(answer)
-        exchange = Exchange(command["reply_to"]["exchange"], "direct", durable=False, delivery_mode=1)
+            answer = _as_plain_data(answer)
+        name = command["reply_to"]["exchange"]
+        exchange = self._replies if name == self._replies.name else _reply_exchange(name)
         headers = {"ticket": command.get("ticket"), "clock": self._app.clock.forward()}
 
         def send(driver: Driver) -> None:
@@ -110,17 +111,21 @@ class Mailbox:
             )
 
 
+def _reply_exchange(name: str) -> Any:
+    return Exchange(name, "direct", durable=False, delivery_mode=1)
+
+
 def _temporary_queue(name: str, exchange: Any, routing_key: str) -> Any:
     lifetime = {"expires": _UNUSED_QUEUE_LIFE, "message_ttl": _MESSAGE_LIFE}
     return Queue(name, exchange, routing_key, durable=False, exclusive=True, auto_delete=True, **lifetime)
 
 
-def as_plain_data(value: Any, depth: int = 20) -> Any:
+def _as_plain_data(value: Any, depth: int = 20) -> Any:
     """`value` as JSON can carry it: anything else becomes its `repr`."""
     if value is None or type(value) in (str, int, float, bool):
         return value
     if depth and isinstance(value, Mapping):
-        return {str(key): as_plain_data(each, depth - 1) for key, each in value.items()}
+        return {str(key): _as_plain_data(each, depth - 1) for key, each in value.items()}
     if depth and isinstance(value, list | tuple | set | frozenset):
-        return [as_plain_data(each, depth - 1) for each in value]
+        return [_as_plain_data(each, depth - 1) for each in value]
     return brief(value)

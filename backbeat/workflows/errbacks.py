@@ -34,7 +34,7 @@ def call_errbacks(app: "App", request: Any, error: BaseException, traceback: str
 
 
 def call_errbacks_of(app: "App", step: Step, error: BaseException, eager: bool = False) -> None:
-    """For a chord's body, which will never be sent, and so has no request of its own."""
+    """For a step that will never be sent, and so has no request of its own."""
     called: list[Any] = []
     for call in first_calls(step):
         options = call["options"]

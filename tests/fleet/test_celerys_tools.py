@@ -38,14 +38,14 @@ def test_flower_lists_the_worker_and_its_tasks_and_revokes_one(fleet, book):
 
     shop = fleet.client()
     flower.wait_while_running(lambda: fetch("/api/workers?status=true").get(NODE), "Flower heard a heartbeat")
-    wait_until(lambda: fetch(f"/api/task/info/{shop.add.delay(0, 0).id}") or fetch("/api/tasks"))
+    wait_until(lambda: shop.add.delay(1, 1).get(30) and fetch("/api/tasks"), message="Flower to turn events on")
     done, held = shop.add.delay(2, 3), shop.hold.delay(book)
     wait_until(lambda: fetch(f"/api/task/info/{held.id}").get("state") == "STARTED")
     seen = wait_until(lambda: (task := fetch(f"/api/task/info/{done.id}")).get("state") == "SUCCESS" and task)
     assert (seen["name"], seen["args"], seen["result"], seen["worker"]) == ("add", "(2, 3)", "5", NODE)
 
     def listed():
-        worker = fetch("/api/workers?refresh=true").get(NODE, {})
+        worker = fetch(f"/api/workers?refresh=true&workername={NODE}").get(NODE, {})
         return worker.get("active") and {"stats", "registered", "conf"} <= worker.keys() and worker
 
     worker = wait_until(listed)
@@ -108,12 +108,12 @@ def test_our_beat_drives_a_celery_worker(fleet, book):
 def test_rpc_results(make_fleet, client, worker):
     with make_fleet("amqp", "rpc") as fleet:
         shop = fleet.client(client)
-        early = shop.add.delay(1, 1)
+        held = shop.hold.delay("gate")
         fleet.join(worker)
+        wait_until(lambda: held.state == "HOLDING")
+        early = shop.add.delay(1, 1)
         assert (shop.add.s(1, 2) | shop.add.s(3)).delay().get(30) == 6
         assert shop.group(shop.add.s(n, n) for n in range(3)).delay().get(30) == [0, 2, 4]
         assert early.get(30) == 2
         with pytest.raises(KeyError, match="no stock"):
             shop.boom.delay().get(30)
-        held = shop.hold.delay("gate")
-        wait_until(lambda: held.state == "HOLDING")

@@ -108,3 +108,15 @@ def test_results_expire_and_a_late_revocation_changes_none(fleet):
         wait_until(lambda: app.AsyncResult("brief").state == "PENDING")
         app.backend.cleanup()
         assert app.AsyncResult("done").result == 1
+
+
+@pytest.mark.server
+def test_a_step_that_no_queue_takes_fails_the_rest_of_its_chain(make_fleet, book):
+    with make_fleet("amqp", "embedded") as fleet:
+        fleet.join()
+        shop = fleet.client()
+        astray = shop.add.s(1).set(exchange="amq.direct", routing_key="nowhere").on_error(shop.explain.s(book))
+        result = (shop.add.s(1, 1) | astray | shop.echo.s()).delay()
+        with pytest.raises(Exception, match="no queue is bound"):
+            result.get(30)
+        assert (result.parent.parent.get(30), fleet.notes(book, 1)) == (2, [f"{result.parent.id} Unroutable"])

@@ -19,7 +19,7 @@ SERVERS = [
 @pytest.fixture(scope="module", params=SERVERS, ids=lambda each: each[0])
 def fleet(request, make_fleet):
     with make_fleet(*request.param) as fleet:
-        fleet.env["BACKBEAT_BEAT_STORE_URL"] = f"sqlite:///{fleet.path}/beat.db"
+        fleet.env["BACKBEAT_BEAT_STORE_URL"] = "redis://:hunter2@127.0.0.1:1/0"  # Never opened: there is no beat.
         fleet.node = fleet.join()
         yield fleet
 
@@ -59,6 +59,7 @@ def test_what_it_knows(ask):
     assert [each for each in ask("registered") if each.startswith("celery.")] == []
     assert [each["name"] for each in ask("active_queues")] == ["celery", "side"]
     assert ask("conf")["task_routes"] == {"routed": {"queue": "side"}}
+    assert ask("conf", with_defaults=True)["beat_store_url"] == "redis://:**@127.0.0.1:1/0"
     assert {"step": "Control", "included": True}.items() <= next(
         each for each in ask("stats")["steps"] if each["step"] == "Control"
     ).items()
@@ -162,6 +163,16 @@ def test_only_the_named_workers_answer(shop, ask):
     control.shutdown(pattern="other@*")
     assert control.inspect(["other@test"], timeout=0.1).ping() is None
     assert ask("shout", word="here") == {"ok": f"HERE from {NODE}"}
+
+
+@pytest.mark.parametrize("pool", ["solo", "threads", "gevent", "asyncio"])
+def test_every_pool_answers_while_it_is_full(fleet, shop, book, pool):
+    worker = fleet.join("backbeat", "-P", pool, "-c", "1", "-Q", pool, name=pool)
+    held = shop.hold.apply_async([book], queue=pool)
+    fleet.notes(book, 1)
+    active = shop.app.control.inspect(f"{pool}@test", timeout=WAIT).active()
+    assert [each["id"] for each in active[f"{pool}@test"]] == [held.id]
+    worker.kill()
 
 
 def test_the_command_line(fleet):

@@ -9,7 +9,6 @@ import pytest
 from backbeat import App, Task, chain, chord, group, signature
 from backbeat.exceptions import ChordError, ImproperlyConfigured
 from backbeat.result import result_from_tuple
-from backbeat.worker.control.inspecting import masked
 
 
 @pytest.fixture
@@ -140,12 +139,6 @@ def test_a_chord_needs_a_backend_that_stores(app, echo, backend):
     with pytest.raises(ImproperlyConfigured, match="Set result_backend"):
         (echo.s() | group(echo.s()) | echo.s()).delay()
     assert app.control.purge() == 0
-
-
-def test_secrets_are_masked_at_any_depth():
-    settings = {"urls": ["amqp://u:hunter2@a;amqp://u:hunter2@b"], "job": {"kwargs": {"API_key": "hunter2"}}}
-    shown = masked(settings | {"sentinel_kwargs": {"password": "hunter2"}, "routing_key": "eu"})
-    assert ("hunter2" in repr(shown), shown["routing_key"]) == (False, "eu")
 
 
 @pytest.mark.parametrize(

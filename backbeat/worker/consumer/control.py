@@ -45,9 +45,6 @@ class Control(ConsumerStep["Consumer"]):
 
     def start(self, consumer: "Consumer") -> None:
         super().start(consumer)
-        if consumer.app.broker.kind == "redis":
-            # kombu would subscribe only on the loop's next turn, after "ready." and after the record is read.
-            self._channel._subscribe()
         self._state.revocations.catch_up()
 
     def shutdown(self, consumer: "Consumer") -> None:

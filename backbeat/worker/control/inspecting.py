@@ -1,25 +1,18 @@
 """Commands that only look. Their answers have the shapes that Celery's clients and Flower read."""
 
-import re
 import resource
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from backbeat import urls
 from backbeat.bootsteps import drawing
 from backbeat.conf import kinds
+from backbeat.conf.secrets import masked
 from backbeat.control.client import task_ids
-from backbeat.control.mailbox import as_plain_data
 from backbeat.protocol.deliveries import Delivery
 from backbeat.worker.control.panel import State, inspect_command
 from backbeat.worker.views import WorkerRequest
 
 _MOST_SCHEDULED = 1000
-_SECRET_NAME = re.compile(
-    r"(?i)pass|secret|token|credential|authorization|signature|private|(?<!routing_)key(?!prefix)"
-)
-_URL = re.compile(r"[A-Za-z][\w+.-]{0,30}://\S+")
-_MASK = "********"
 
 
 @inspect_command
@@ -90,7 +83,7 @@ def active_queues(state: State) -> list[dict[str, Any]]:
 def conf(state: State, with_defaults: bool = False) -> dict[str, Any]:
     """Its settings, with secrets masked."""
     settings = state.app.conf
-    return {name: masked(as_plain_data(settings[name])) for name in (settings if with_defaults else settings.given())}
+    return {name: masked(name, settings[name]) for name in (settings if with_defaults else settings.given())}
 
 
 @inspect_command(alias="dump_revoked")
@@ -112,15 +105,6 @@ def hello(state: State, from_node: str, revoked: Iterable[str] | None = None) ->
         return None
     state.revocations.add(task_ids(revoked or ()))
     return {"revoked": list(state.revocations.ids), "clock": state.app.clock.forward()}
-
-
-def masked(value: Any) -> Any:
-    """Plain data, without URLs' passwords or the values of keys that sound secret."""
-    if isinstance(value, Mapping):
-        return {key: _MASK if _SECRET_NAME.search(key) else masked(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [masked(each) for each in value]
-    return urls.mask(value) if isinstance(value, str) and _URL.search(value) else value
 
 
 def _describe(request: WorkerRequest, safe: bool | None) -> dict[str, Any]:
