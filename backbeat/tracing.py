@@ -1,4 +1,4 @@
-"""Carrying OpenTelemetry's context from a task's caller to its run. The library is never imported for nothing."""
+"""Carrying OpenTelemetry's context from a task's caller to its run. It costs next to nothing where unused."""
 
 import sys
 from collections.abc import Iterator
@@ -12,14 +12,15 @@ from backbeat import states
 if TYPE_CHECKING:
     from backbeat.app.running import Run
 
-#: A process that has not imported this has no context to pass on.
-_CONTEXT = "opentelemetry.context"
+# A process that has not imported these does not trace. One that has may not either: redis-py imports them.
+_CONTEXT, _TRACE = "opentelemetry.context", "opentelemetry.trace"
 _UNTRACED = nullcontext()
 
 
 def inject(headers: dict[str, Any]) -> None:
     """Add the caller's context to a message's headers."""
-    if _CONTEXT in sys.modules:
+    # Another thread may be halfway through importing it.
+    if (get_current := getattr(sys.modules.get(_CONTEXT), "get_current", None)) and get_current():
         from opentelemetry import propagate
 
         propagate.inject(headers)
@@ -27,9 +28,15 @@ def inject(headers: dict[str, Any]) -> None:
 
 def around(run: "Run") -> AbstractContextManager[None]:
     """Make `run` a span in its caller's trace, for the length of a `with` block."""
-    if _CONTEXT in sys.modules or ("traceparent" in run.request.all_headers and _is_installed()):
+    headers = run.request.all_headers
+    if _has_provider() or (("traceparent" in headers or "baggage" in headers) and _is_installed()):
         return _span(run)
     return _UNTRACED
+
+
+def _has_provider() -> bool:
+    get_provider = getattr(sys.modules.get(_TRACE), "get_tracer_provider", None)
+    return get_provider is not None and type(get_provider()).__name__ != "ProxyTracerProvider"
 
 
 @cache

@@ -10,8 +10,9 @@ from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
 
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # Comments and strings come first, so that nothing inside them is taken for a word or a blank.
+# A string need not be closed, or each later quote would start another search for its end.
 _TOKEN = re.compile(
-    r'''\#[^\n]* | """(?:[^\\]|\\.)*?"{3,5} | '{3}.*?'{3,5} | "(?:[^"\\\n]|\\.)*+" | '[^'\n]*+'
+    r'''\#[^\n]* | """(?:[^\\]|\\.?)*?(?:"{3,5}|\Z) | '{3}.*?(?:'{3,5}|\Z) | "(?:[^"\\\n]|\\.)*+"? | '[^'\n]*+'?
     | (?P<word>[\w\u0300-\u036f-]+) | (?P<blank>[^\S\n]|[\u200b\ufeff])''',
     re.VERBOSE | re.DOTALL,
 )

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 NO_RETRY = {"max_retries": 0}
 #: Stands for all the jobs that have no series of their own.
 OTHERS = "(other)"
+UNUSUAL_STATES = ("late", "failing", "paused")
 
 #: A slot that no beat has claimed, or a run that no worker has begun, is late after this long.
 _GRACE = 5 * SECOND
@@ -59,10 +60,9 @@ class Figures:
 
 @dataclass
 class Census:
-    beats: list[str]
     total: int = 0
-    #: The names of the jobs in each state but the ordinary one, in order.
-    named: dict[str, list[str]] = field(default_factory=lambda: {"late": [], "failing": [], "paused": []})
+    #: The names of the jobs in each unusual state, in order.
+    named: dict[str, list[str]] = field(default_factory=lambda: {state: [] for state in UNUSUAL_STATES})
     figures: dict[str, Figures] = field(default_factory=dict)
 
 
@@ -85,6 +85,9 @@ class Jobs:
         self._location = locate(app)
         self.book = Book(self._location.open(app), namespace_of(app))
 
+    def beats(self) -> list[str]:
+        return sorted(beat.node for beat in live_beats(self.book, self.book.release()[0]))
+
     def is_waiting(self, run: Run, now: int) -> bool:
         """Whether a run should have begun by now. Where workers cannot report to the store, nobody can tell."""
         unbegun = run.stage == "outbox" or (run.stage == "queued" and self._location.hears_workers)
@@ -93,7 +96,7 @@ class Jobs:
     def census(self, most_with_figures: int | None = None) -> Census:
         book = self.book
         now = book.release()[0]
-        census = Census(sorted(beat.node for beat in live_beats(book, now)))
+        census = Census()
         waiting = {run.job for run in book.history(None, 0, _RECENT_RUNS) if self.is_waiting(run, now)}
         names = sorted(book.store.keys(Job.kind))
         for start in range(0, len(names), BATCH):

@@ -40,10 +40,12 @@ class Metrics:
         self._readings: dict[str, Reading[Any]] = {
             "broker": Reading(lambda: read_backlog(app, worker.queues if worker else app.router.declared), **launch)
         }
+        self._census: Reading[Census] | None = None
         sees_store = worker is None or worker.beat is not None or locate(app).mode == "shared"
         if sees_store and issubclass(scheduler_class(app.conf.beat_scheduler), PersistentScheduler):
             jobs, most = Jobs(app), app.conf.metrics_max_jobs
-            self._readings["store"] = Reading(lambda: jobs.census(most), **launch)
+            self._readings["store"] = Reading(jobs.beats, **launch)
+            self._census = Reading(lambda: jobs.census(most), **launch)
         self._tally = Tally(app.tasks)
         if worker:
             # A series that first appears at 1 shows no increase, so the first failure would raise no alert.
@@ -57,7 +59,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         for reading in self._readings.values():
             reading.begin()
-        found = {name: reading.result() for name, reading in self._readings.items()}
+        found = {name: reading.fresh() for name, reading in self._readings.items()}
         answered = {name: value is not None for name, value in found.items()}
         yield _gauge("up", "Whether a server answered this scrape.", answered, "server")
         steps = self._checkup()
@@ -67,8 +69,11 @@ class Metrics:
             yield from _of_tasks(self._worker, self._tally)
         if backlog := found["broker"]:
             yield from _of_queues(backlog)
-        if census := found.get("store"):
-            yield from _of_jobs(census)
+        if self._census and (beats := found["store"]) is not None:
+            yield GaugeMetricFamily("backbeat_beats_alive", "Beats that the store has heard from lately.", len(beats))
+            self._census.begin()
+            if census := self._census.latest():
+                yield from _of_jobs(census)
 
 
 def _of_tasks(worker: "Worker", tally: Tally) -> Iterator[Metric]:
@@ -88,7 +93,6 @@ def _of_queues(backlog: Backlog) -> Iterator[Metric]:
 
 
 def _of_jobs(census: Census) -> Iterator[Metric]:
-    yield GaugeMetricFamily("backbeat_beats_alive", "Beats that the store has heard from lately.", len(census.beats))
     counts = {state: len(names) for state, names in census.named.items()}
     yield _gauge("jobs", "Jobs in each state.", {"ok": census.total - sum(counts.values()), **counts}, "state")
     for attribute, (kind, name, meaning) in _FOR_EACH_JOB.items():

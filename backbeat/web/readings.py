@@ -11,9 +11,10 @@ from backbeat import forks, native, urls
 T = TypeVar("T")
 
 _PATIENCE = 2.0
-#: A slow reading is kept for this many times as long as it took, which bounds its share of the CPU.
+#: A reading that takes more CPU time than this is kept for `_REST` times as long, up to `_LONGEST_REST` seconds.
+_COSTLY = 0.1
 _REST = 20
-_SLOW = 0.1
+_LONGEST_REST = 60.0
 
 
 class Reading(Generic[T]):
@@ -24,7 +25,8 @@ class Reading(Generic[T]):
         self._call_soon = call_soon
         self._busy: Any = native.original("_thread", "allocate_lock")()
         self._value: T | None = None
-        self._began = self._took = self._kept_until = 0.0
+        self._began = self._kept_until = 0.0
+        self._is_costly = False
         self._error = ""
 
     def begin(self) -> None:
@@ -32,12 +34,14 @@ class Reading(Generic[T]):
             self._began = time.monotonic()
             self._call_soon(lambda: threading.Thread(target=self._take, name="backbeat-reading", daemon=True).start())
 
-    def result(self) -> T | None:
-        """What the latest `begin` found; None if the server failed or is slower than it was."""
-        if self._busy.acquire(timeout=max(0.0, self._began + _PATIENCE - time.monotonic())):
-            self._busy.release()
-        elif time.monotonic() - self._began > 3 * self._took:
-            return None
+    def fresh(self) -> T | None:
+        """What `begin` found; None if the server failed, or has not answered in time."""
+        return self._value if self._wait() else None
+
+    def latest(self) -> T | None:
+        """The same, but the earlier value will do while a long reading is under way."""
+        if not self._is_costly:
+            self._wait()
         return self._value
 
     def expire(self) -> None:
@@ -45,20 +49,23 @@ class Reading(Generic[T]):
         self._kept_until = 0
 
     @property
-    def has_failed(self) -> bool:
-        return bool(self._error)
-
-    @property
     def fault(self) -> str:
-        """Why the result is None."""
+        """Why there is no fresh value."""
         return self._error or "It has not answered yet."
 
+    def _wait(self) -> bool:
+        if ended := self._busy.acquire(timeout=max(0.0, self._began + _PATIENCE - time.monotonic())):
+            self._busy.release()
+        return bool(ended)
+
     def _take(self) -> None:
+        used = time.thread_time()
         try:
             with nullcontext() if native.green_library() else forks.held_off():  # A green worker never forks.
                 self._value, self._error = self._read(), ""
-            self._took = time.monotonic() - self._began
-            self._kept_until = time.monotonic() + _REST * min(self._took, 3) if self._took > _SLOW else 0
+            cost = time.thread_time() - used
+            self._is_costly = cost > _COSTLY
+            self._kept_until = time.monotonic() + min(_REST * cost, _LONGEST_REST) if self._is_costly else 0
         except Exception as error:
             self._value, self._error = None, urls.mask(str(error) or type(error).__name__)
         finally:

@@ -3,11 +3,13 @@ import os
 import subprocess
 import sys
 import unicodedata
+from pathlib import Path
 
 import pytest
 
 from backbeat import App
 from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
+from tests.support import pages
 from tests.support.launching import free_port
 
 CLEAN = """\
@@ -77,6 +79,16 @@ def test_a_file_as_people_save_it_means_the_same(app_with, form):
     assert meaning(app_with(SAVED[form])) == EXPECTED
 
 
+def test_the_manuals_file_works(app_with):
+    ((_, example),) = pages.blocks((Path(__file__).parents[2] / "docs/configuration.md").read_text(), "toml")
+    slots = app_with(example).schedule.simulate("2027-01-04T04:00:00", "2027-01-04T04:00:45")
+    assert [(name, slot.second) for name, slot in slots] == [
+        ("nightly", 0),
+        ("rates.refresh", 0),
+        ("rates.refresh", 30),
+    ]
+
+
 def test_a_windows_code_page_is_read_with_a_warning(app_with):
     with pytest.warns(BackbeatWarning, match="line 6, is not UTF-8"):
         assert meaning(app_with(CLEAN.encode("cp1252"))) == EXPECTED
@@ -98,6 +110,7 @@ def test_a_windows_code_page_is_read_with_a_warning(app_with):
         ('[beat_schedule.shop.poll]\ntask = "work"', 'needs quotes.*"shop.poll"'),
         ('[[beat_schedule]]\ntask = "work"', "beat_schedule: write each job as a table"),
         pytest.param("include = " + "[" * 5000, "too deeply|nest", id="deep"),
+        pytest.param('include = "' + '\\"' * 300_000, "include.*not TOML", id="unclosed"),
     ],
 )
 def test_a_doubtful_file_is_refused_with_its_name_the_key_and_the_cause(app_with, content, told):
@@ -137,6 +150,26 @@ def test_a_producer_in_any_folder_finds_the_projects_file(project, tmp_path):
     done = project.python("-c", code, cwd=tmp_path, env={"PYTHONPATH": project.path / "src"})
     assert done.stdout == "file\n", done.stderr
     assert (project.path / "queue.db").exists()
+
+
+@pytest.mark.parametrize("config", ["other.toml", "other"])
+def test_a_file_or_module_named_by_config_reaches_a_spawned_child_and_beat(project, config):
+    project.write(
+        "shop.py",
+        """
+        from backbeat import App
+
+        app = App("shop")
+
+        @app.task
+        def tell():
+            print("The zone is", app.conf.timezone)
+        """,
+    )
+    settings = 'timezone = "Asia/Tokyo"\nworker_pool_start_method = "spawn"\n'
+    project.write("other.toml", settings + 'beat_schedule.tell = { task = "shop.tell", fixed_rate = 60 }')
+    project.write("other.py", settings + 'beat_schedule = {"tell": {"task": "shop.tell", "fixed_rate": 60}}')
+    assert "The zone is Asia/Tokyo" in project.worker("-B", "-c", 1, "--config", config).wait_for("The zone is")
 
 
 def test_check_shows_where_each_setting_came_from_and_hides_secrets(project):

@@ -133,6 +133,7 @@ def test_paging_searching_and_filtering(app):
         clock.advance(0)
         app.schedule.pause("job007")
         visitor = Visitor(app)
+        wait_until(lambda: visitor.jobs(state="paused"))
         assert visitor.jobs(page=2) == [f"job{n:03}" for n in range(25, 50)]
         assert visitor.jobs(page="9" * 5000)[-2:] == ["poll", "sour"]
         assert visitor.jobs(page="-1")[0] == "job000"
@@ -148,7 +149,7 @@ def test_a_job_that_no_beat_sends_is_late_and_says_why(app):
         clock.advance(0)
         del app.schedule  # Back to the machine's clock, by which that beat is long gone.
         visitor = Visitor(app)
-        assert visitor.jobs(state="late") == ["poll"]
+        assert wait_until(lambda: visitor.jobs(state="late")) == ["poll"]
         assert "is being missed as no beat is alive" in visitor.get().text
 
 

@@ -130,7 +130,11 @@ def test_a_worker_that_is_connected_but_takes_no_work_is_not_healthy(project, en
 def test_a_green_task_that_never_yields_does_not_silence_the_port(project, endpoint, redis_url, pool):
     project.env["BACKBEAT_BROKER_URL"] = redis_url
     project.worker("-P", pool, "--http", endpoint.port)
-    endpoint.wait_for_metrics(lambda found: found["backbeat_up", "broker"] and found["backbeat_up", "store"])
+    endpoint.wait_for_metrics(
+        lambda found: (
+            found["backbeat_up", "broker"] and found["backbeat_up", "store"] and ("backbeat_jobs", "ok") in found
+        )
+    )
     project.load().spin.delay()
     wait_until((project.path / "spinning").exists)
     assert endpoint.get("/healthz").json()["steps"]["Pool"]["ready"]

@@ -5,6 +5,7 @@ import pytest
 from backbeat import App
 from backbeat.testing import start_clock
 from backbeat.web.metrics import Metrics
+from tests.support import wait_until
 
 SHOP = """
     import logging
@@ -80,13 +81,22 @@ def test_the_series_of_jobs_are_bounded_and_lose_no_count(tmp_path, jobs):
     app.conf.beat_schedule = {f"job{n:04}": {"task": "work", "fixed_rate": "1d"} for n in range(jobs)}
     with start_clock(app, run_tasks=False) as clock:
         clock.advance(0)
-        text = Metrics(app, dict).reply().body.decode()
+        metrics = Metrics(app, dict)
+        text = wait_until(lambda: "job_name" in (text := metrics.reply().body.decode()) and text)
     runs = [
         line.removeprefix("backbeat_job_runs_total")
         for line in text.splitlines()
         if line.startswith("backbeat_job_runs")
     ]
     assert runs == [*(f'{{job_name="job000{n}"}} 1.0' for n in range(3)), f'{{job_name="(other)"}} {jobs - 3}.0']
+
+
+def test_health_needs_no_extra_and_metrics_say_which_to_install(project, endpoint):
+    project.write("shop.py", "    import sys; sys.modules['prometheus_client'] = None\n" + SHOP)
+    project.worker("-P", "solo", "--http", endpoint.port)
+    endpoint.wait_for("/readyz", 200)
+    answer = endpoint.get("/metrics")
+    assert (answer.status_code, "backbeat[web]" in answer.text) == (501, True)
 
 
 def test_every_line_of_a_json_log_is_json(project):

@@ -37,6 +37,10 @@ class Guard:
         if not self._token and not self._allowed and _is_address(client) and not is_loopback(client):
             raise HTTPException(403, "With no dashboard_token, the dashboard answers only its own machine.")
 
+    @property
+    def has_token(self) -> bool:
+        return bool(self._token)
+
     def is_token(self, given: str) -> bool:
         return self._token is not None and _same(given.strip(), self._token)
 

@@ -15,7 +15,7 @@ from backbeat.beat.views import HistoryRow, JobInfo, history_row
 from backbeat.conf.queues import queues_in_use
 from backbeat.exceptions import ImproperlyConfigured, QueueNotFound, StorageError
 from backbeat.protocol.deliveries import DeadLetter
-from backbeat.web.census import Backlog, Census, Jobs, read_backlog, state_of
+from backbeat.web.census import UNUSUAL_STATES, Backlog, Jobs, read_backlog, state_of
 from backbeat.web.dashboard import figures, words
 from backbeat.web.dashboard.roster import Member, Roster
 from backbeat.web.readings import Reading
@@ -60,7 +60,7 @@ class JobRow(NamedTuple):
 class Outlook:
     """What the head of every page says. A server that did not answer leaves None, and a line in `faults`."""
 
-    census: Census | None
+    beats: list[str] | None
     backlog: Backlog | None
     workers: list[Member]
     faults: dict[str, str]
@@ -78,17 +78,20 @@ class Pages:
         self._roster = Roster(app)
         self._queues = queues_in_use(app)
         self._consumed: set[str] = set()
+        self._beats = Reading(self._jobs.beats)
         self._census = Reading(self._jobs.census)
         self._backlog = Reading(self._read_backlog)
 
     def jobs(self, query: Query) -> Facts:
         outlook, schedule = self._outlook(), self._app.schedule
         search, state = query.get("q", "").strip(), query.get("state", "")
-        facts = {"outlook": outlook, "search": search, "state": "", "rows": [], "paging": Paging(1, 1, 0)}
-        if outlook.census is None and self._census.has_failed:
+        facts = {"outlook": outlook, "search": search, "state": "", "rows": [], "census": None}
+        if outlook.beats is None:
             return facts
-        if outlook.census and state in outlook.census.named:
-            names = [name for name in outlook.census.named[state] if search.casefold() in name.casefold()]
+        self._census.begin()
+        facts["census"] = census = self._census.latest()
+        if state in UNUSUAL_STATES:
+            names = [name for name in (census.named[state] if census else ()) if search.casefold() in name.casefold()]
             paging, jobs = Paging.of(query, len(names)), []
             for name in names[paging.span]:
                 with suppress(UnknownJob):
@@ -96,11 +99,11 @@ class Pages:
         else:
             state, paging = "", Paging.of(query, schedule.count(search))
             jobs = schedule.list(search, paging.span.start, _A_PAGE)
-        return facts | {"state": state, "paging": paging, "rows": self._rows(jobs, _STRIP_LENGTH, outlook)}
+        return facts | {"state": state, "paging": paging, "rows": self._rows(jobs, _STRIP_LENGTH)}
 
     def job(self, query: Query) -> Facts:
         outlook, job = self._outlook(), self._app.schedule.get(query.get("name", ""))
-        (row,) = self._rows([job], _HISTORY_SHOWN, outlook)
+        (row,) = self._rows([job], _HISTORY_SHOWN)
         stored, call = self._jobs.book.read(jobs=[job.name]).jobs.get(job.name), None
         if stored and stored.definition.call:
             parts = zip(("args", "kwargs"), orjson.loads(stored.definition.call), strict=False)
@@ -161,22 +164,22 @@ class Pages:
         do, done = actions[action]
         do(subject)
         self._census.expire()
-        self._backlog.expire()
         return done.format(subject)
 
     def close(self) -> None:
         self._roster.close()
 
     def _outlook(self) -> Outlook:
-        self._census.begin()
         workers = self._roster.members()
         self._consumed = {name for each in workers for name in each.queues}
+        self._beats.begin()
         self._backlog.begin()
-        census, backlog = self._census.result(), self._backlog.result()
-        readings = (("Beat's store", census, self._census), ("The broker", backlog, self._backlog))
-        return Outlook(
-            census, backlog, workers, {name: reading.fault for name, found, reading in readings if not found}
-        )
+        beats, backlog = self._beats.fresh(), self._backlog.fresh()
+        faults = {
+            "Beat's store": beats is None and self._beats.fault,
+            "The broker": backlog is None and self._backlog.fault,
+        }
+        return Outlook(beats, backlog, workers, {server: fault for server, fault in faults.items() if fault})
 
     def _read_backlog(self) -> Backlog:
         queues = {queue.name: queue for queue in self._queues}
@@ -185,7 +188,7 @@ class Pages:
                 queues[name] = self._app.router.queue(name)
         return read_backlog(self._app, queues.values())
 
-    def _rows(self, jobs: list[JobInfo], depth: int, outlook: Outlook) -> list[JobRow]:
+    def _rows(self, jobs: list[JobInfo], depth: int) -> list[JobRow]:
         book, rows = self._jobs.book, []
         now, stored, _ = book.read(jobs=[job.name for job in jobs])
         for job in jobs:

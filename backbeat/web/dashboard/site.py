@@ -88,7 +88,7 @@ class _Site:
         form = await _form(request) if request.method == "POST" else None
         if form is not None:
             self._guard.check_change(request, form)
-        if (offered := (form or request.query_params).get("token")) is not None:
+        if self._guard.has_token and (offered := (form or request.query_params).get("token")) is not None:
             return self._sign_in(request, offered)
         if not self._guard.is_signed_in(request):
             return self._render(request, "sign_in", {"wrong": False}, 401)
