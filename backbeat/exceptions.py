@@ -13,6 +13,7 @@ __all__ = [
     "BackbeatError",
     "BackbeatWarning",
     "BackendError",
+    "CeleryError",
     "ChordError",
     "ContentDisallowed",
     "DecodeError",
@@ -42,6 +43,10 @@ __all__ = [
 
 class BackbeatError(Exception):
     """The base of every error that Backbeat defines."""
+
+
+#: The name by which ported code catches them all.
+CeleryError = BackbeatError
 
 
 class BackbeatWarning(UserWarning):

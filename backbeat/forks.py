@@ -16,26 +16,26 @@ from backbeat import native
 _PATIENCE = 0.5
 
 _gate: Any = native.original("_thread", "allocate_lock")()
-_at_work: list[None] = []
+#: When each piece of work in progress began.
+_at_work: list[float] = []
 
 
 @contextmanager
 def held_off() -> Iterator[None]:
     """For a background thread, around each piece of its work."""
     with _gate:
-        _at_work.append(None)
+        _at_work.append(began := time.monotonic())
     try:
         yield
     finally:
-        _at_work.pop()
+        _at_work.remove(began)
 
 
 @contextmanager
 def quiet_moment() -> Iterator[None]:
     """For the thread that forks: wait for such work to end, and let no more begin."""
-    deadline = time.monotonic() + _PATIENCE
     with _gate:
-        while _at_work and time.monotonic() < deadline:
+        while time.monotonic() - max(_at_work, default=-_PATIENCE) < _PATIENCE:
             time.sleep(0.001)
         yield
 

@@ -40,6 +40,10 @@ class Loop(ABC):
         self._calls.append((callback, args))
         self.bell.ring()
 
+    def wake_at(self, when: float) -> Any:
+        """End a turn at this reading of the monotonic clock. Returns an entry that can be cancelled."""
+        return self.timer.call_at(when, lambda: None)
+
     def _answer_door(self) -> None:
         self.bell.silence()
         try:

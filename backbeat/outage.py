@@ -52,11 +52,13 @@ class Outage:
         return self._clock.monotonic() < self._retry_at
 
     def persist(self, call: Callable[[], T], errors: type[Exception] | tuple[type[Exception], ...]) -> T:
-        """Repeat `call` until it stops raising `errors`."""
+        """Repeat `call` until it stops raising `errors`, unless one of them says that it is `permanent`."""
         while True:
             try:
                 answer = call()
             except errors as error:
+                if getattr(error, "permanent", False):
+                    raise
                 time.sleep(self.failed(error))
             else:
                 self.recovered()

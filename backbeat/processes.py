@@ -54,7 +54,7 @@ def start_process(
     return process
 
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP)
 
 
 def _run_child(
@@ -65,7 +65,7 @@ def _run_child(
     _die_with_parent(tether.fileno(), -os.getpid() if lead_group else os.getpid())
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    for number in (signal.SIGINT, signal.SIGQUIT):
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, a handler is not passed on to programs that it runs.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     if log_setup:

@@ -33,9 +33,7 @@ def check(url: str) -> str:
     members = alternatives(url.strip())
     for member in members:
         if not scheme(member):
-            raise ValueError(
-                f"{mask(member)!r} is not a URL: it should begin like redis://, amqp:// or sqlite:///"
-            )
+            raise ValueError(f"{mask(member)!r} is not a URL: it should begin like redis://, amqp:// or sqlite:///")
         try:
             if "sqlite" not in scheme(member) and "," not in member:  # A comma lists several hosts.
                 urlsplit(member).port  # noqa: B018

@@ -31,6 +31,7 @@ OPTIONS = frozenset(
     | {"queue", "exchange", "routing_key", "priority", "headers", "serializer", "compression"}
     | {"reply_to", "delivery_mode"}
 )
+_LARGEST_HEADERS = 64 * 1024
 _HOST = socket.gethostname()
 
 
@@ -123,10 +124,23 @@ def _apply_options(app: "App", options: dict[str, Any], headers: dict[str, Any],
         elif option in ("time_limit", "soft_time_limit"):
             headers["timelimit"][option == "soft_time_limit"] = to_seconds(value)
     if custom := options.get("headers"):
+        _check_custom_headers(headers["task"], custom)
         headers.update(custom)
     if custom or "task_id" in options:
         check_headers(headers)
     return due
+
+
+def _check_custom_headers(name: str, custom: Any) -> None:
+    if not isinstance(custom, Mapping) or not all(isinstance(each, str) for each in custom):
+        raise TypeError("headers must be a mapping whose keys are text.")
+    if not all(type(value) is str and len(value) < 200 for value in custom.values()):
+        try:
+            size = len(bodies.encode([[dict(custom)]], "json")[2])  # As deep as they will be in an envelope.
+        except EncodeError as error:
+            raise EncodeError(f"The headers of {name} cannot be serialised: {error}.") from None
+        if size > _LARGEST_HEADERS:
+            raise EncodeError(f"The headers of {name} take {size} bytes, and {_LARGEST_HEADERS} is the most.")
 
 
 def to_moment(app: "App", option: str, value: Any) -> datetime:

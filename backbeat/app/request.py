@@ -95,7 +95,11 @@ class Request:
     @cached_property
     def delivery_info(self) -> dict[str, Any]:
         route = self.properties.get("delivery_info") or {"exchange": "", "routing_key": self.queue}
-        return {"redelivered": self.deaths > 0, **route, "priority": self.properties.get("priority")}
+        return {
+            "redelivered": self.deaths > 0 or DEATHS in self.all_headers,
+            **route,
+            "priority": self.properties.get("priority"),
+        }
 
     @property
     def ignore_result(self) -> bool:

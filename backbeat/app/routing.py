@@ -8,7 +8,7 @@ from typing import Any
 
 from kombu import Exchange, Queue
 
-from backbeat.conf import Settings
+from backbeat.conf import Settings, kinds
 from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured, QueueNotFound
 from backbeat.imports import did_you_mean, resolve
 from backbeat.protocol.messages import Route
@@ -32,6 +32,7 @@ class Router:
         self.declared: list[Any] = listed or [self._known[conf.task_default_queue]]
         self.rules = _rules_in(conf.task_routes)
         self._routes: dict[str, Route] = {}
+        self._late_choices: dict[str, bool] = {}
 
     def queue(self, name: str) -> Any:
         if name not in self._known:
@@ -58,6 +59,23 @@ class Router:
             return left
         raise ImproperlyConfigured("-X excludes every queue. Name the ones that you want with -Q.")
 
+    def select_add(self, queue: Any) -> None:
+        """Have a worker that is starting consume this queue too. For `celeryd_after_setup`."""
+        self._late_choices[self._name_of(queue)] = True
+
+    def deselect(self, exclude: Any) -> None:
+        self._late_choices |= dict.fromkeys(kinds.names(exclude), False)
+
+    def with_late_choices(self, queues: list[Any]) -> list[Any]:
+        chosen = {queue.alias or queue.name: True for queue in queues} | self._late_choices
+        return [self.queue(name) for name, wanted in chosen.items() if wanted]
+
+    def _name_of(self, queue: Any) -> str:
+        if isinstance(queue, Queue):
+            queue = self._known.setdefault(queue.alias or queue.name, self._completed(queue))
+            return str(queue.alias or queue.name)
+        return queue  # type: ignore[no-any-return]
+
     def options_for(self, name: str, args: Any, kwargs: Any, options: dict[str, Any], task: Any) -> dict[str, Any]:
         """`options`, over those of the first rule that answers."""
         for rule in self.rules:
@@ -69,9 +87,7 @@ class Router:
         return options
 
     def route(self, queue: Any = None, exchange: Any = None, routing_key: str | None = None) -> Route:
-        if isinstance(queue, Queue):
-            queue = self._known.setdefault(queue.alias or queue.name, self._completed(queue)).alias or queue.name
-        name = self._conf.task_default_queue if queue is None else queue
+        name = self._conf.task_default_queue if queue is None else self._name_of(queue)
         if exchange is None and routing_key is None:
             return self._routes.get(name) or self._routes.setdefault(name, _plain_route(self.queue(name)))
         target = self.queue(name)

@@ -68,13 +68,13 @@ class Runner:
                 return run  # type: ignore[return-value]
             with tracing.around(run):
                 run.execute(guard)
-            return self._report(run, order[5])
+            return self._report(run, describe=order[-1])
         finally:
             current_request.reset(token)
 
     async def arun(self, order: Order, guarded: Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]) -> Report:
         """The same for an `async def` task. All but the task's own code runs on threads, because it may block."""
-        from asyncio import CancelledError, current_task, to_thread
+        from asyncio import to_thread
 
         request = self._request(order)
         current_request.set(request)
@@ -85,13 +85,13 @@ class Runner:
             try:
                 await to_thread(run.begin)
                 value = await guarded(run.task(*request.args, **request.kwargs))
+            except runs.Abandon:
+                raise
             except BaseException as error:
-                if isinstance(error, CancelledError) and (mine := current_task()) and mine.cancelling():
-                    raise
                 await to_thread(run.end_with_error, error)
             else:
                 await to_thread(run.end_with_value, value)
-        return await to_thread(self._report, run, order[5])
+        return await to_thread(self._report, run, describe=order[-1])
 
     def record(self, order: Order, error: Exception, signum: int | None = None) -> None:
         """Record an outcome for a task that never ran, or whose process could record nothing."""
@@ -116,13 +116,9 @@ class Runner:
             return (), {}
 
     def _request(self, order: Order) -> Request:
-        request = Request(order[0][0], order[0][4])
-        request.hostname, request.queue, request.deaths, request.timelimit = (
-            self.hostname,
-            order[1],
-            order[2],
-            order[3:5],
-        )
+        (headers, _, _, _, properties), queue, deaths, hard, soft, _ = order
+        request = Request(headers, properties)
+        request.hostname, request.queue, request.deaths, request.timelimit = self.hostname, queue, deaths, (hard, soft)
         return request
 
     def _decode(self, request: Request, order: Order) -> None:

@@ -13,6 +13,7 @@ from kombu.exceptions import OperationalError
 from backbeat import urls
 from backbeat.brokers.connection import Connection, make_connection
 from backbeat.brokers.driver import Driver
+from backbeat.brokers.refusals import Refused
 from backbeat.conf import Settings
 from backbeat.exceptions import ImproperlyConfigured
 from backbeat.protocol.messages import Outgoing
@@ -92,7 +93,8 @@ class Broker:
                 late = "max_retries" not in policy and time.monotonic() - began >= self.conf.broker_connection_timeout
                 if late or (most is not None and tries >= most):
                     cause = (str(error) or type(error).__name__).rstrip(".")
-                    raise OperationalError(f"The broker {self} cannot be used: {cause}.") from error
+                    kind = type(error) if isinstance(error, Refused) else OperationalError
+                    raise kind(f"The broker {self} cannot be used: {cause}.") from error
             pause = policy.get("interval_start", 0) + tries * policy.get("interval_step", 0.2)
             time.sleep(min(pause, policy.get("interval_max", 1)))
         raise AssertionError

@@ -32,7 +32,7 @@ NOTHING = Demand(0, 0, 0)
 class Inbox(ABC):
     """Lives as long as the worker, across connections. Only the loop's thread may use it.
 
-    All its network calls are made in `open`, `exchange` and `close`, so broker faults surface there.
+    All its network calls are made in `open`, `exchange`, `flush` and `close`, so broker faults surface there.
     `receive` is given arrivals; `on_loss` is called when held deliveries may have gone to other workers.
     """
 
@@ -72,6 +72,15 @@ class Inbox(ABC):
     @abstractmethod
     def exchange(self, demand: Demand, flush: bool) -> None:
         """Called on every turn. Fetch what is wanted; report fates on the way, or in any case with `flush`."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Report the fates now, and fetch nothing."""
+
+    @property
+    def owes_nothing(self) -> bool:
+        """Whether the broker knows every fate."""
+        return not self.unreported
 
     def close(self) -> None:
         """The connection is ending, or has ended. Fates that are unreported wait for the next."""

@@ -14,10 +14,11 @@ from kombu.exceptions import DecodeError
 
 from backbeat.brokers.driver import Driver
 from backbeat.brokers.inbox import Demand, Inbox
-from backbeat.exceptions import StorageError
+from backbeat.brokers.refusals import Unroutable
+from backbeat.outage import LONGEST_PAUSE
 from backbeat.protocol import envelopes
 from backbeat.protocol.deliveries import UNREADABLE, DeadLetter, Delivery, Fate
-from backbeat.protocol.messages import Message, Outgoing, new_id
+from backbeat.protocol.messages import DEATHS, Message, Outgoing, new_id
 from backbeat.storage.lending import Lender
 
 logger = logging.getLogger("backbeat.broker")
@@ -45,8 +46,8 @@ class Item(NamedTuple):
     envelope: bytes
 
 
-#: A tag, a queue, an envelope, and deaths that are counted outside the envelope.
-Claim = tuple[Any, str, bytes, int]
+#: A tag, a queue, an envelope, and (if it has been back, and the envelope does not say) its deaths.
+Claim = tuple[Any, str, bytes, int | None]
 
 
 class Queues(ABC):
@@ -112,7 +113,12 @@ class LeasedInbox(Inbox):
         self._holder = Holder(self.broker.conf.worker_lease)
         self._renew_every = min(self._holder.seconds / 5, _LONGEST_BETWEEN_RENEWALS)
         self._held: dict[Any, Delivery] = {}
-        self._renewed_at = self._reap_from = 0.0
+        self._names: list[str] = []
+        #: Whether a trip might bring messages; and whether the broker has said so since the last turn.
+        self._maybe_work = self._rang = False
+        # Readings of the monotonic clock: the last renewal, and when each duty is next due.
+        self._renewed_at = self._renew_at = self._reap_from = self._peek_at = 0.0
+        self._release_at = self._alarm_at = _NEVER
         self._alarm: Any = None
         self._watched: int | None = None
 
@@ -127,8 +133,7 @@ class LeasedInbox(Inbox):
         self._watched = self._queues.watch()
         if self._watched is not None:
             self.loop.add_reader(self._watched, self._on_ring)
-        if self._renewed_at:
-            self._hold_off_reaping(time.monotonic())
+        self._hold_off_reaping(time.monotonic())
         self._renew(time.monotonic())
 
     def add_queue(self, queue: Any) -> None:
@@ -159,6 +164,9 @@ class LeasedInbox(Inbox):
         if wake_at < self._alarm_at or self._alarm_at <= now:
             self._set_alarm(wake_at)
 
+    def flush(self) -> None:
+        self._trade(0)
+
     def _trade(self, want: int) -> None:
         settled = self.unreported
         if self._rotates and len(self._names) > 1 and want:
@@ -175,12 +183,14 @@ class LeasedInbox(Inbox):
         if want and self._maybe_work:
             self.loop.bell.ring()  # What came may all have been delayed or parked, and left room for more.
 
-    def _hold(self, tag: Any, queue: str, envelope: bytes, deaths: int) -> Delivery:
+    def _hold(self, tag: Any, queue: str, envelope: bytes, deaths: int | None) -> Delivery:
         try:
             message, written = envelopes.unwrap(envelope)
-            delivery = Delivery(tag, queue, message, deaths + written)
+            if (deaths := written if deaths is None else deaths) is not None:
+                message.headers[DEATHS] = deaths
+            delivery = Delivery(tag, queue, message, deaths or 0)
         except DecodeError as error:
-            delivery = Delivery(tag, queue, UNREADABLE, deaths, str(error))
+            delivery = Delivery(tag, queue, UNREADABLE, deaths or 0, str(error))
         self._held[tag] = delivery
         return delivery
 
@@ -193,7 +203,7 @@ class LeasedInbox(Inbox):
     def _set_alarm(self, when: float) -> None:
         if self._alarm:
             self._alarm.cancel()
-        self._alarm_at, self._alarm = when, self.loop.timer.call_at(when, int)
+        self._alarm_at, self._alarm = when, self.loop.wake_at(when)
 
     def _renew(self, now: float) -> None:
         count = self._queues.renew(self._holder, self._names, now >= self._reap_from and not self._lapsed(now))
@@ -207,8 +217,8 @@ class LeasedInbox(Inbox):
         return bool(self._renewed_at) and now - self._renewed_at > self._holder.seconds / 2
 
     def _hold_off_reaping(self, now: float) -> None:
-        """If the broker was away, it was away for the others too: give them time to renew."""
-        self._reap_from = now + self._holder.seconds / 3
+        """The broker may have been away, for the others too: give them time to reconnect and renew."""
+        self._reap_from = now + min(self._holder.seconds / 3, 2 * LONGEST_PAUSE)
 
     def _reconcile(self) -> None:
         """Agree with the broker on what is held, after a lost reply or a lost lease."""
@@ -251,9 +261,7 @@ class LeasedDriver(Driver):
                 self.declare(declared := route.declare)
             names = self.channel._lookup(route.exchange, route.routing_key) if route.exchange else (route.routing_key,)
             if not names:
-                raise StorageError(
-                    f"no queue is bound to the exchange {route.exchange!r} with the key {route.routing_key!r}"
-                )
+                raise Unroutable.to(route.exchange, route.routing_key)
             envelope = envelopes.wrap(message, route)
             wait = outgoing.due and outgoing.due - time.time()
             for name in names:

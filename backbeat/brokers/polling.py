@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from backbeat.brokers.inbox import Demand, Inbox
-from backbeat.brokers.republishing import copy_for_fate, deaths_of, from_kombu
+from backbeat.brokers.republishing import copy_for_fate, from_kombu, to_delivery
 from backbeat.protocol.deliveries import Delivery, Fate
 
 logger = logging.getLogger("backbeat.broker")
@@ -28,7 +28,7 @@ class PollingInbox(Inbox):
         self._come_due: list[Delivery] = []
 
     def exchange(self, demand: Demand, flush: bool) -> None:
-        self._report()
+        self.flush()
         if self._come_due and demand.room:
             due, self._come_due = self._come_due[: demand.room], self._come_due[demand.room :]
             self.receive(due)
@@ -36,7 +36,7 @@ class PollingInbox(Inbox):
             arrivals = self._fetch(demand.room)
             self._pause = 0 if arrivals else min(max(2 * self._pause, _FIRST_PAUSE), self._longest_pause)
             self._poll_at = time.monotonic() + self._pause
-            self.loop.timer.call_at(self._poll_at, int)
+            self.loop.wake_at(self._poll_at)
             self.receive(arrivals)
 
     def _fetch(self, room: int) -> list[Delivery]:
@@ -53,11 +53,10 @@ class PollingInbox(Inbox):
             misses = 0 if raw is not None else misses + 1
             if raw is not None:
                 held = self._channel.message_to_python(raw)
-                message = from_kombu(held)
-                arrivals.append(Delivery(held, name, message, deaths_of(message)))
+                arrivals.append(to_delivery(held, name, from_kombu(held)))
         return arrivals
 
-    def _report(self) -> None:
+    def flush(self) -> None:
         settled, self.unreported = self.unreported, []
         for delivery in settled:
             if delivery.tag.channel is not self._channel:
@@ -66,7 +65,7 @@ class PollingInbox(Inbox):
                 self.loop.timer.call_after(delivery.due - time.time(), self._release, (delivery,))
                 continue
             if delivery.fate is not Fate.DONE:
-                self.driver.publish([copy_for_fate(delivery)])
+                self.driver.publish([copy_for_fate(delivery, self.queues)])
             delivery.tag.ack()
 
     def _release(self, delayed: Delivery) -> None:

@@ -1,16 +1,20 @@
 """For brokers that cannot change a message in place: a fate is a copy sent, and then the original acknowledged."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from kombu import Queue
 
 from backbeat.protocol import envelopes
-from backbeat.protocol.deliveries import DeadLetter, Delivery, Fate
+from backbeat.protocol.bodies import DEEPEST, JSON, nests_too_deep
+from backbeat.protocol.deliveries import WAITING, DeadLetter, Delivery, Fate
 from backbeat.protocol.messages import DEATHS, Message, Outgoing, Route
 
 DEAD_QUEUE = Queue("backbeat.dead")
 _LETTER = "backbeat_dead_letter"
+_BOXED = "backbeat_boxed"
+_LARGEST_HEADERS = 100_000
 # RabbitMQ drops a message whose x-death shows that it has been dead-lettered the same way before.
 _BROKERS_OWN = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count", "backbeat-", DEATHS, _LETTER)
 _PROPERTIES = ("correlation_id", "reply_to", "priority", "message_id", "timestamp", "type", "app_id")
@@ -25,9 +29,13 @@ def from_kombu(held: Any) -> Message:
     return Message(headers, body, str(held.content_type), held.content_encoding, held.properties)
 
 
-def deaths_of(message: Message) -> int:
+def to_delivery(tag: Any, queue: str, message: Message) -> Delivery:
     deaths = message.headers.get(DEATHS)
-    return deaths if type(deaths) is int and deaths > 0 else 0
+    delivery = Delivery(tag, queue, message, deaths if type(deaths) is int and deaths > 0 else 0)
+    for name, value in message.headers.items():
+        if type(value) in (list, dict) and nests_too_deep(value):
+            message.headers[name], delivery.reason = "...", f"its {name!r} header is nested more than {DEEPEST} deep"
+    return delivery
 
 
 def revived(message: Message, **added: Any) -> Message:
@@ -37,14 +45,21 @@ def revived(message: Message, **added: Any) -> Message:
     return message._replace(headers=headers | added, properties=properties | {"delivery_mode": 2})
 
 
-def copy_for_fate(delivery: Delivery) -> Outgoing:
+def copy_for_fate(delivery: Delivery, queues: Mapping[str, Any]) -> Outgoing:
+    """`queues` are the kombu queues that the worker consumes, in case one must be declared again."""
+    if (deaths := delivery.deaths_to_write) is None:
+        deaths = delivery.deaths or delivery.message.headers.get(DEATHS)
+    message = revived(delivery.message, **({} if deaths is None else {DEATHS: deaths}))
+    if len(repr(message.headers)) > _LARGEST_HEADERS:
+        # They would not fit in one frame beside ours, so the whole message becomes a letter's body.
+        message = Message({_BOXED: True}, envelopes.wrap(message, Route("", delivery.queue)), JSON, "utf-8", {})
+        delivery.fate, delivery.reason = Fate.PARK, delivery.reason or "its headers are too large to send it again"
     if delivery.fate is Fate.PARK:
         facts = delivery.as_dead_letter(time.time())._asdict()
         del facts["message"]
-        return Outgoing(revived(delivery.message, **{_LETTER: facts}), Route("", DEAD_QUEUE.name, [DEAD_QUEUE]))
-    deaths = delivery.deaths + (delivery.fate is Fate.BLAME)
-    message = revived(delivery.message, **({DEATHS: deaths} if deaths else {}))
-    return Outgoing(message, Route("", delivery.queue), delivery.due if delivery.fate is Fate.DELAY else 0.0)
+        return Outgoing(revived(message, **{_LETTER: facts}), Route("", DEAD_QUEUE.name, [DEAD_QUEUE]))
+    route = Route("", delivery.queue, [queues[delivery.queue]] if delivery.queue in queues else ())
+    return Outgoing(message, route, delivery.due if delivery.fate in WAITING else 0.0)
 
 
 def as_dead_letter(held: Any) -> tuple[DeadLetter, Message]:
@@ -53,4 +68,6 @@ def as_dead_letter(held: Any) -> tuple[DeadLetter, Message]:
         letter = DeadLetter(**message.headers[_LETTER])
     except (KeyError, TypeError):
         letter = DeadLetter("unknown", None, "it was not parked by Backbeat", 0, DEAD_QUEUE.name, 0.0)
+    if _BOXED in message.headers:
+        message = envelopes.unwrap(message.body)[0]
     return letter._replace(message=envelopes.wrap(revived(message), Route("", letter.queue))), message

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import AbstractContextManager, suppress
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from billiard.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
 
@@ -27,6 +27,11 @@ class Runner(Protocol):
     def is_async(self, name: str) -> bool: ...
     def run(self, order: Order, guard: AbstractContextManager[Any]) -> Report: ...
     async def arun(self, order: Order, guarded: Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]) -> Report: ...
+
+
+class _Limit(NamedTuple):
+    kind: str
+    seconds: float
 
 
 class Guard:
@@ -73,8 +78,8 @@ class BasePool:
         #: Set while task events are on, and then called, on any thread, as each task starts.
         self.on_start: Callable[[Delivery], None] | None = None
         self.waiting: deque[Delivery] = deque()
-        #: Each with the timer entries of its limits.
-        self.running: dict[Delivery, tuple[Any, ...]] = {}
+        #: Each with the timer entry of each of its limits.
+        self.running: dict[Delivery, dict[_Limit, Any]] = {}
         self._finished: deque[tuple[Delivery, Report]] = deque()
         self._collecting = False
         self._launched = 0
@@ -111,7 +116,7 @@ class BasePool:
             report = self.runner.run(self.order_for(delivery), guard or Guard())
         except Abandon:
             return
-        except Exception as error:
+        except BaseException as error:
             report = report_of_fault(error)
         self.finish(delivery, report)
 
@@ -145,29 +150,38 @@ class BasePool:
 
     def mark_started(self, delivery: Delivery, pid: int) -> None:
         delivery.started_at, delivery.pid = time.monotonic(), pid
-        self.running[delivery] = ()
+        alarms = self.running[delivery] = {}
         if delivery.soft_limit or delivery.hard_limit:
-            limits = ((delivery.soft_limit, False), (delivery.hard_limit, True))
-            after = self.loop.timer.call_after
-            self.running[delivery] = tuple(after(s, self._on_limit, (delivery, s, hard)) for s, hard in limits if s)
+            for limit in (_Limit("soft", delivery.soft_limit or 0), _Limit("hard", delivery.hard_limit or 0)):
+                if limit.seconds:
+                    alarms[limit] = self.loop.timer.call_after(limit.seconds, self._on_limit, (delivery, limit))
         if self.on_start:
             self.on_start(delivery)
 
     def mark_ended(self, delivery: Delivery, report: Report) -> None:
         if delivery not in self.running:
             return  # It was given up at a cold shutdown.
-        for entry in self.running.pop(delivery):
-            if not entry.canceled and report[1] > entry.args[1] and not self.isolates_tasks:  # It held up the loop.
-                _log_overrun(*entry.args)
-            entry.cancel()
+        if self.running[delivery]:
+            for limit in self.lift_limits(delivery):
+                if not self.isolates_tasks and report[1] > limit.seconds:  # It held up the loop, and so the alarm.
+                    _log_overrun(delivery, limit)
+        del self.running[delivery]
         self.on_report(delivery, report)
 
-    def _on_limit(self, delivery: Delivery, seconds: float, hard: bool) -> None:
-        for entry in self.running.get(delivery, ()):
-            if entry.args[2] == hard:
-                entry.cancel()
-                if not (self.time_out(delivery) if hard else self.throw(delivery, SoftTimeLimitExceeded(seconds))):
-                    _log_overrun(delivery, seconds, hard)
+    def lift_limits(self, delivery: Delivery) -> list[_Limit]:
+        """Cancel the alarms that have not rung, and return their limits."""
+        alarms = self.running.get(delivery, {})
+        for alarm in alarms.values():
+            alarm.cancel()
+        lifted = list(alarms)
+        alarms.clear()
+        return lifted
+
+    def _on_limit(self, delivery: Delivery, limit: _Limit) -> None:
+        self.running.get(delivery, {}).pop(limit, None)
+        soft = limit.kind == "soft"
+        if not (self.throw(delivery, SoftTimeLimitExceeded(limit.seconds)) if soft else self.time_out(delivery)):
+            _log_overrun(delivery, limit)
 
     def throw(self, delivery: Delivery, error: BaseException) -> bool:
         """Raise `error` inside a running task. False if this pool cannot."""
@@ -185,6 +199,16 @@ class BasePool:
         self.concurrency = concurrency
         self.feed()
 
+    def grow(self, n: int = 1) -> None:
+        self.resize(self.concurrency + n)
+
+    def shrink(self, n: int = 1) -> None:
+        self.resize(max(self.concurrency - n, 1))
+
+    @property
+    def num_processes(self) -> int:
+        return self.concurrency
+
     def abandon(self) -> None:
         """For a cold shutdown: end the running tasks where that is possible, and report none of them."""
         for delivery in list(self.running):
@@ -199,14 +223,11 @@ class BasePool:
         return {"implementation": f"{type(self).__module__}:{type(self).__name__}", "max-concurrency": self.concurrency}
 
 
-def report_of_fault(error: Exception) -> Report:
+def report_of_fault(error: BaseException) -> Report:
     """A run whose outcome could not be recorded counts as a death: it is tried again, and in the end parked."""
     logger.error("A task's outcome could not be recorded", exc_info=error)
     return DIED, 0.0, f"its outcome could not be recorded: {error!r}", ""
 
 
-def _log_overrun(delivery: Delivery, seconds: float, hard: bool) -> None:
-    kind = "hard" if hard else "soft"
-    logger.warning(
-        "%s overran its %s time limit of %gs, and this pool could not interrupt it.", delivery, kind, seconds
-    )
+def _log_overrun(delivery: Delivery, limit: _Limit) -> None:
+    logger.warning("%s overran its %s time limit of %gs, and this pool could not interrupt it.", delivery, *limit)

@@ -3,52 +3,14 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
+from backbeat.awaiting import Interruptible
 from backbeat.pools.base import BasePool, report_of_fault
 from backbeat.protocol.deliveries import Delivery
 from backbeat.protocol.runs import Abandon
 
 _MOST_THREADS = 100_000  # The pool's concurrency is the real limit; threads are made only as needed.
-
-
-class _Interruptible:
-    """Awaits a task's coroutine, and can raise any exception where it waits. asyncio alone can only cancel."""
-
-    def __init__(self) -> None:
-        self.task: asyncio.Task[None] | None = None
-        self._coroutine: Coroutine[Any, Any, Any] | None = None
-        self._error: BaseException | None = None
-
-    def __call__(self, coroutine: Coroutine[Any, Any, Any]) -> "_Interruptible":
-        self._coroutine = coroutine
-        return self
-
-    def throw(self, error: BaseException) -> None:
-        if self.task and (self._coroutine or isinstance(error, Abandon)):
-            self._error = None if isinstance(error, Abandon) else error
-            self.task.cancel()
-
-    def __await__(self) -> Generator[Any, Any, Any]:
-        assert self._coroutine and self.task
-        thrown: BaseException | None = None
-        try:
-            while True:
-                awaited = self._coroutine.throw(thrown) if thrown else self._coroutine.send(None)
-                try:
-                    yield awaited
-                    thrown = None
-                except BaseException as error:
-                    thrown = error
-                    if self._error and isinstance(error, asyncio.CancelledError):
-                        thrown, self._error = self._error, None
-                        self.task.uncancel()
-        except StopIteration as end:
-            return end.value
-        finally:
-            self._coroutine = None
 
 
 class AsyncioPool(BasePool):
@@ -59,7 +21,7 @@ class AsyncioPool(BasePool):
         super().start()
         self._events = asyncio.new_event_loop()
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "backbeat-task")
-        self._coroutines: dict[Delivery, _Interruptible] = {}
+        self._coroutines: dict[Delivery, Interruptible] = {}
         self._thread = threading.Thread(target=self._run_events, name="backbeat-asyncio", daemon=True)
         self._thread.start()
 
@@ -69,7 +31,7 @@ class AsyncioPool(BasePool):
 
     def launch(self, delivery: Delivery) -> None:
         if self.runner.is_async(delivery.name):
-            self._coroutines[delivery] = _Interruptible()
+            self._coroutines[delivery] = Interruptible()
             self._events.call_soon_threadsafe(self._create_task, delivery)
         else:
             self._threads.submit(self.execute, delivery)
@@ -81,7 +43,9 @@ class AsyncioPool(BasePool):
         self.mark_started(delivery, os.getpid())
         try:
             report = await self.runner.arun(self.order_for(delivery), self._coroutines[delivery])
-        except Exception as error:
+        except Abandon:
+            return
+        except BaseException as error:
             report = report_of_fault(error)
         finally:
             del self._coroutines[delivery]

@@ -15,6 +15,7 @@ from backbeat.protocol.runs import Abandon
 class SoloPool(ThreadPool):
     cannot_interrupt = None
     default_concurrency = 1
+    longest_nap = 0.5  # Python runs a handler on the main thread, but a signal that lands elsewhere does not wake it.
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

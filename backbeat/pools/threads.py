@@ -1,7 +1,8 @@
 """The threads pool."""
 
 import threading
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from backbeat.pools.base import BasePool
@@ -10,6 +11,8 @@ from backbeat.protocol.deliveries import Delivery
 
 class ThreadPool(BasePool):
     """Threads take deliveries from the line themselves, so a run of short tasks never waits for the loop."""
+
+    longest_nap: float | None = None
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -33,9 +36,11 @@ class ThreadPool(BasePool):
             try:
                 delivery = self.waiting.popleft()
             except IndexError:
-                self._wake_ups.get()
+                with suppress(Empty):
+                    self._wake_ups.get(timeout=self.longest_nap)
             else:
                 self.run_one(delivery)
+        self._wake_ups.put(None)  # The one that woke this thread may have been meant for work.
 
     def run_one(self, delivery: Delivery) -> None:
         self.execute(delivery)
@@ -50,8 +55,7 @@ class ThreadPool(BasePool):
 
     def dismiss_threads(self) -> None:
         self.concurrency = 0
-        for _ in range(self._threads):
-            self._wake_ups.put(None)
+        self._wake_ups.put(None)
 
     def stop(self) -> None:
         self.dismiss_threads()

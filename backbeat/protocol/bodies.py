@@ -101,6 +101,17 @@ def too_deep(text: bytes) -> bool:
     return max(accumulate(array("b", steps)), default=0) > DEEPEST
 
 
+def nests_too_deep(value: Any) -> bool:
+    """The same for data that is not JSON text."""
+    level = [value]
+    for _ in range(DEEPEST):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in inner for item in items if isinstance(item, list | tuple | dict)]
+        if not level:
+            return False
+    return True
+
+
 def _decompress(body: bytes, method: Any, largest: int) -> bytes:
     try:
         if method in _DECOMPRESSORS:  # These can stop at the limit, however much the data would expand.

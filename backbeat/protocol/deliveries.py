@@ -14,8 +14,13 @@ class Fate(Enum):
     RETURN = "return"  # Give it back, through no fault of its own.
     BLAME = "blame"  # Give it back, and count that its process died.
     DELAY = "delay"  # Keep it in the broker until `Delivery.due`.
+    REQUEUE = "requeue"  # The same, for a task that asked: it comes back marked as redelivered.
     PARK = "park"  # Keep it as a dead letter, with `Delivery.reason`.
     LOST = "lost"  # The broker has taken it back already.
+
+
+#: The fates that keep a message in the broker until `Delivery.due`.
+WAITING = (Fate.DELAY, Fate.REQUEUE)
 
 
 @dataclass(slots=True, eq=False)
@@ -52,6 +57,11 @@ class Delivery:
     def name(self) -> str:
         name: str = self.message.headers["task"]
         return name
+
+    @property
+    def deaths_to_write(self) -> int | None:
+        """The count that it goes back with; None if its fate adds nothing."""
+        return {Fate.BLAME: self.deaths + 1, Fate.REQUEUE: self.deaths}.get(self.fate or Fate.DONE)
 
     def as_dead_letter(self, now: float) -> "DeadLetter":
         headers = self.message.headers

@@ -38,8 +38,8 @@ def wrap(message: Message, route: Route) -> bytes:
         raise EncodeError(f"The headers of {headers.get('task')} cannot be sent: {error}.") from None
 
 
-def unwrap(raw: bytes) -> tuple[Message, int]:
-    """The message, and the number of deaths that Redis has written on its envelope. Raises DecodeError."""
+def unwrap(raw: bytes) -> tuple[Message, int | None]:
+    """The message, and the deaths that Redis wrote on its envelope if it has been back. Raises DecodeError."""
     envelope = _parse(raw)
     try:
         properties, headers, body = envelope["properties"], envelope.get("headers") or {}, envelope["body"]
@@ -48,20 +48,20 @@ def unwrap(raw: bytes) -> tuple[Message, int]:
             headers, data, str(envelope.get("content-type")), envelope.get("content-encoding"), properties
         )
         if type(headers) is dict:
-            return message, int(envelope.get(DEATHS, 0))
+            return message, int(envelope[DEATHS]) if DEATHS in envelope else None
     except (KeyError, TypeError, AttributeError, ValueError, OverflowError):
         pass
     raise DecodeError("it is JSON, but not a message with a body, headers and properties")
 
 
 def _parse(raw: bytes) -> Any:
+    if too_deep(raw):
+        raise DecodeError(f"it is nested more than {DEEPEST} deep")
     if b"__type__" not in raw:
         try:
             return orjson.loads(raw)
         except ValueError:
             pass  # Python's parser also takes NaN and lone surrogates, which Celery may send.
-    if too_deep(raw):
-        raise DecodeError(f"it is nested more than {DEEPEST} deep")
     try:
         return typed_json.loads(raw)
     except Exception:

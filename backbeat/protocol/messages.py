@@ -14,7 +14,7 @@ STANDARD_HEADERS = frozenset(
     | {"parent_id", "argsrepr", "kwargsrepr", "origin", "ignore_result", "replaced_task_nesting"}
     | {"stamped_headers", "stamps"}
 )
-#: How many earlier deliveries ended in a dead process.
+#: How many earlier deliveries ended in a dead process. Even at 0, it marks a message as redelivered.
 DEATHS = "backbeat_deaths"
 #: A property; on AMQP, whose properties are fixed, a header. The name is RabbitMQ's.
 SENT_AT = "timestamp_in_ms"

@@ -39,6 +39,13 @@ def url_of(path: str) -> str:
     return "sqlite:///" + "".join(quote(c) if c in "%?;" else c for c in os.path.abspath(path))
 
 
+def _identity(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except FileNotFoundError:
+        return None
+
+
 class Database:
     """This process's one connection to a file; get it with `Database.at`.
 
@@ -56,6 +63,7 @@ class Database:
         self.timeout = 5.0
         self._synchronous = "normal"
         self._connection: sqlite3.Connection | None = None
+        self._opened: int | None = None
 
     @classmethod
     def at(cls, path: str, timeout: float | None = None, synchronous: str | None = None) -> "Database":
@@ -108,6 +116,12 @@ class Database:
 
         return self._patiently(transact)
 
+    def check_in_place(self) -> None:
+        """SQLite would go on with a file that has been deleted, where nobody else can see it."""
+        with self._lock:
+            if self._connection is not None and _identity(self.path) != self._opened:
+                raise ImproperlyConfigured(f"{self.path} was deleted or replaced while in use. Start the worker again.")
+
     def shrink(self) -> None:
         """Give some of the file's free pages back to the file system."""
         if self.query("PRAGMA freelist_count")[0][0] > _SPARE_PAGES:
@@ -151,7 +165,7 @@ class Database:
         except BaseException:
             connection.close()
             raise
-        self._connection = connection
+        self._connection, self._opened = connection, _identity(self.path)
         return connection
 
     def _create_privately(self) -> None:

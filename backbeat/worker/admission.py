@@ -52,7 +52,7 @@ class Admission:
         # Before the task is looked up: by the time it is due, this or another worker may know it.
         elif headers.get("eta") and (due := instant(headers["eta"]).timestamp()) > time.time():
             dispatcher.delay(delivery, due, announce=True)
-        elif (task := self._tasks.get(headers["task"]) or dispatcher.app.tasks.get(headers["task"])) is None:
+        elif (task := self._tasks.get(headers["task"])) is None:
             self._park_unknown(delivery)
         elif (not delivery.deaths or self._clear_of_suspicion(delivery)) and (
             not task.rate_limit or self._within_rate(delivery, task)
@@ -77,7 +77,7 @@ class Admission:
             self._dispatcher.park(delivery, reason, WorkerLostError(reason))
             return False
         if delivery.deaths >= min(_SUSPECT_AFTER, most - 1):
-            if self._suspect not in (None, delivery) and self._suspect and self._suspect.fate is None:
+            if self._suspect and self._suspect is not delivery and self._suspect.fate is None:
                 shortest, longest = _SUSPECTS_WAIT
                 so_far = time.monotonic() - (self._suspect.queued_at or time.monotonic())
                 self._dispatcher.delay(delivery, time.time() + min(max(so_far, shortest), longest))

@@ -19,7 +19,7 @@ class Clerk:
         self._errands: SimpleQueue[tuple[Errand, Errand] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def submit(self, errand: Errand, then: Errand) -> None:
+    def submit(self, errand: Errand, then: Errand = lambda: None) -> None:
         """Do `errand` on the clerk's thread, and afterwards, however it went, `then` on the loop's."""
         self._errands.put((errand, then))
         if self._thread is None:
@@ -36,6 +36,6 @@ class Clerk:
             try:
                 with forks.held_off():
                     errand()
-            except Exception:
+            except BaseException:  # A hook may even call sys.exit.
                 logger.exception("A task's outcome could not be recorded")
             self._loop.call_soon(then)

@@ -27,6 +27,7 @@ from backbeat.worker.views import WorkerRequest
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
+    from backbeat.app.task import Task
 
 logger = logging.getLogger("backbeat.worker")
 
@@ -35,6 +36,9 @@ _LOOK_EVERY = 0.01
 #: A delivery that has waited this long for a slot goes back, where another worker can take it.
 _STALLED_AFTER = 0.25
 _LATER = 3.0
+#: So that a task which keeps requeueing itself lets others past.
+_REQUEUE_PAUSE = 0.1
+_LONGEST_REASON = 1000
 
 
 class Dispatcher:
@@ -92,22 +96,32 @@ class Dispatcher:
     def _receive(self, deliveries: list[Delivery]) -> None:
         admitted: list[Delivery] = []
         now = time.monotonic()
-        announcing = self._events or signals.task_received.receivers or logger.isEnabledFor(logging.INFO)
+        announcing = bool(self._events or signals.task_received.receivers or logger.isEnabledFor(logging.INFO))
         for delivery in deliveries:
             self.held[delivery] = None
             if not self.fetching:
                 self._settle(delivery, Fate.RETURN)
-            elif (task := self.admission.admit(delivery)) is not None:
+            elif (task := self._admit(delivery, announcing)) is not None:
                 delivery.queued_at = now
-                if announcing:
-                    self._announce(delivery)
-                if "backbeat_job" in delivery.message.headers and self._slot_keeper is None:
-                    self._slot_keeper = SlotKeeper(self)
                 (admitted if task.acks_late and not self._line else self._line).append(delivery)
         self._submit(admitted)
         if self.inbox.unreported or self._line:
             self._must_flush = True
             self.loop.bell.ring()
+
+    def _admit(self, delivery: Delivery, announcing: bool) -> "Task[..., object] | None":
+        """Whatever one delivery makes go wrong, the others of its batch must still get their turn."""
+        try:
+            if (task := self.admission.admit(delivery)) is not None:
+                if announcing:
+                    self._announce(delivery)
+                if "backbeat_job" in delivery.message.headers and self._slot_keeper is None:
+                    self._slot_keeper = SlotKeeper(self)
+        except Exception as error:
+            logger.exception("A message could not be admitted")
+            self.park(delivery, f"it could not be admitted: {error!r}")
+            return None
+        return task
 
     def _announce(self, delivery: Delivery) -> None:
         logger.info("%s: received", delivery)
@@ -127,14 +141,14 @@ class Dispatcher:
             if not self.app.tasks[delivery.name].acks_late:
                 self.inbox.settle(delivery, Fate.DONE)
         try:
-            self.inbox.exchange(NOTHING, flush=True)
+            self.inbox.flush()
         finally:
             self._submit(starting)
 
     def on_report(self, delivery: Delivery, report: runs.Report) -> None:
         self._in_pool -= 1
-        self.prefetch.note(report[1])
-        verdict, text = report[0], report[2]
+        verdict, seconds, text, _ = report
+        self.prefetch.note(seconds)
         if verdict in _ENDED:
             self._count(delivery, report)
             self._settle(delivery, Fate.DONE)
@@ -149,7 +163,11 @@ class Dispatcher:
         else:
             if self._events:
                 self._events.rejected(delivery, requeue=verdict == runs.REQUEUE)
-            self._settle(delivery, Fate.RETURN) if verdict == runs.REQUEUE else self.park(delivery, text)
+            if verdict == runs.REQUEUE:
+                delivery.due = time.time() + _REQUEUE_PAUSE
+                self._settle(delivery, Fate.REQUEUE)
+            else:
+                self.park(delivery, text)
 
     def _on_death(self, delivery: Delivery, cause: str) -> None:
         number, most = delivery.deaths + 1, self.app.conf.task_max_deliveries
@@ -188,11 +206,14 @@ class Dispatcher:
 
     def park(self, delivery: Delivery, reason: str, error: Exception | None = None) -> None:
         """Keep it as a dead letter. With `error`, the task is recorded as failed first."""
-        delivery.reason = reason
+        reason = delivery.reason = reason[:_LONGEST_REASON].encode(errors="backslashreplace").decode()
         letter = delivery.as_dead_letter(time.time())
         what = f"{letter.task}[{letter.id}]" if letter.task and "id" in delivery.message.headers else "a message"
         logger.error("Parked %s from the queue %s: %s. See `backbeat dead list`.", what, delivery.queue, reason)
-        self.conclude(delivery, error, Fate.PARK) if error else self._settle(delivery, Fate.PARK)
+        if error:
+            self.conclude(delivery, error, Fate.PARK)
+        else:
+            self._settle(delivery, Fate.PARK)
 
     def delay(self, delivery: Delivery, due: float, announce: bool = False) -> None:
         if announce and self._events:
@@ -242,7 +263,7 @@ class Dispatcher:
         self.pool.abandon()
         for delivery in list(self.held):
             if delivery.started_at and "backbeat_job" in delivery.message.headers:
-                self._clerk.submit(partial(self.runner.note_interrupted, self.pool.order_for(delivery)), int)
+                self._clerk.submit(partial(self.runner.note_interrupted, self.pool.order_for(delivery)))
             self._settle(delivery, Fate.RETURN)
 
     def stop(self) -> None:

@@ -1,5 +1,6 @@
 """The worker: builds its blueprint, runs the loop, and shuts down warm or cold."""
 
+import faulthandler
 import logging
 import os
 import signal
@@ -64,7 +65,9 @@ class Worker:
         self.hostname = node_name(hostname)
         app.set_current()
         app.import_modules()
-        signals.celeryd_init.send(self.hostname, instance=self, conf=app.conf, options=options)
+        named = {"hostname": self.hostname, "queues": kinds.names(queues or ()), "pool": pool or app.conf.worker_pool}
+        named |= {"concurrency": concurrency or app.conf.worker_concurrency}
+        signals.celeryd_init.send(self.hostname, instance=self, conf=app.conf, options=options | named)
         pool = pool or app.conf.worker_pool
         self.pool_class = pool_class(pool)
         self.pool_name: str = pool.lower() if isinstance(pool, str) and pool.isalpha() else self.pool_class.__name__
@@ -107,6 +110,7 @@ class Worker:
         if self.pool_class.green not in (None, native.green_library()):
             raise ImproperlyConfigured(f"{self.pool_class.green} must patch the process first. Use `backbeat worker`.")
         signals.celeryd_after_setup.send(self.hostname, instance=self, conf=self.app.conf)
+        self.queues = self.app.router.with_late_choices(self.queues)
         for caution in cautions(self):
             logger.warning("%s", caution)
         try:
@@ -149,14 +153,18 @@ class Worker:
 
     @contextmanager
     def handling_signals(self) -> Iterator[None]:
-        """SIGTERM or Ctrl-C shuts down warm; a second one, or SIGQUIT, cold."""
+        """SIGTERM, SIGHUP or Ctrl-C shuts down warm; a second one, or SIGQUIT, cold. SIGUSR1 prints the stacks."""
 
         def on_signal(number: int, _: object) -> None:
-            cold, self._asked_to_stop = self._asked_to_stop or number == signal.SIGQUIT, True
+            again, self._asked_to_stop = self._asked_to_stop and number != signal.SIGHUP, True
+            cold = again or number == signal.SIGQUIT
             name = signal.Signals(number).name
             self.loop.call_soon(self._shut_down, "Cold" if cold else "Warm", int(cold), name)
 
-        numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
+        numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGQUIT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            numbers.append(signal.SIGHUP)
+        faulthandler.register(signal.SIGUSR1, 2)
         earlier = [signal.signal(number, on_signal) for number in numbers]
         try:
             yield

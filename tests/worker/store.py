@@ -126,8 +126,8 @@ def poison():
     return "cured"
 
 
-@app.task
-def refuse(how):
+@app.task(bind=True)
+def refuse(self, how):
     note("refused", how)
     if how == "ignore":
         raise Ignore
@@ -135,7 +135,7 @@ def refuse(how):
         raise SystemExit(3)
     if how == "unserialisable":
         return object()
-    if how == "park" or len((HERE / "refused").read_text().split("requeue")) == 2:
+    if how == "park" or not self.request.delivery_info["redelivered"]:
         raise Reject("not for me", requeue=how == "requeue")
 
 

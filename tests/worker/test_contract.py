@@ -109,6 +109,7 @@ def test_soft_and_hard_limits(project, shop, pool):
         nap.apply_async((100, True), soft_time_limit=0.3, time_limit=1.5).get(30)
     assert len(project.lines("soft")) == 2
     if pool != "asyncio":
+        assert tasks.async_nap.apply_async((100,), soft_time_limit=0.3).get(30) == "tidied up"
         with pytest.raises(SoftTimeLimitExceeded):
             tasks.hold.apply_async(soft_time_limit=0.3).get(30)
     assert tasks.add.apply_async((1, 1), time_limit=30).get(30) == 2

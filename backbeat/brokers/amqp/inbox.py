@@ -1,6 +1,7 @@
 """The inbox for RabbitMQ, where an open channel is the lease."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -8,17 +9,19 @@ from typing import Any
 from kombu import Exchange, Queue
 from kombu.exceptions import OperationalError
 
+from backbeat.brokers.amqp.forwarding import Forwarder
 from backbeat.brokers.amqp.frames import DeliveryAssembler, acknowledgement
 from backbeat.brokers.amqp.subscriptions import Subscriptions
 from backbeat.brokers.inbox import Demand, Inbox
-from backbeat.brokers.republishing import copy_for_fate, deaths_of, revived
-from backbeat.outage import Outage
+from backbeat.brokers.republishing import revived, to_delivery
 from backbeat.protocol.deliveries import Delivery, Fate
-from backbeat.protocol.messages import DEATHS, Message, Outgoing, Route, new_id
+from backbeat.protocol.messages import DEATHS, SENT_AT, Message, Outgoing, Route, new_id
 
 logger = logging.getLogger("backbeat.broker")
 
 _RABBITMQ_CONSUMER_TIMEOUT = 1800
+_TEND_EVERY = 0.4
+_PAUSE_AFTER_FAILED_RETAKE = 60.0
 _ORPHANS_KEPT = 60.0
 _COPY = "backbeat-copy"
 
@@ -33,15 +36,16 @@ class AmqpInbox(Inbox):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         options = self.broker.conf.broker_transport_options
-        self._retake_after = options.get("consumer_timeout", _RABBITMQ_CONSUMER_TIMEOUT) / 3
+        self._retake_after = min(options.get("consumer_timeout", math.inf), _RABBITMQ_CONSUMER_TIMEOUT) / 3
         #: By tag, in the order of arrival, with the time of each.
         self._held: dict[int, tuple[Delivery, float]] = {}
         #: Held on a connection that was lost. If one is delivered here again, it takes the new tag.
-        self._orphans: dict[tuple[str, ...], tuple[Delivery, float]] = {}
+        self._orphans: dict[tuple[object, ...], tuple[Delivery, float]] = {}
         self._arrivals: list[Delivery] = []
         self._to_retake: list[Delivery] = []
-        self._sending = Outage(logger, f"Sending to {self.broker}")
-        self._alarm: Any = None
+        self._forwarder = Forwarder(self.broker, self.loop, self._on_forwarded)
+        self._forwarding: set[Delivery] = set()
+        self._retake_from = 0.0
 
     def open(self, driver: Any, queues: Sequence[Any]) -> None:
         super().open(driver, queues)
@@ -52,19 +56,23 @@ class AmqpInbox(Inbox):
         self._subscriptions = Subscriptions(self._channel, self.queues, self._hold)
         self._own_queue = _own_queue()
         self._tend_at = 0.0
-        self._alarm = self.loop.timer.call_repeatedly(0.5, int)
 
     def _on_delivery(self, consumer: str, tag: int, redelivered: bool, message: Message) -> None:
         self._hold(self._subscriptions.note_delivery(consumer, tag), tag, redelivered, message)
 
     def _hold(self, queue: str, tag: int, redelivered: bool, message: Message) -> None:
-        if self._orphans and (orphan := self._orphans.pop(_identity(message), None)):
+        if (
+            self._orphans
+            and (redelivered or DEATHS in message.headers)
+            and (orphan := self._orphans.pop(_identity(message), None))
+        ):
             delivery = orphan[0]
             delivery.tag = tag
-            if delivery.fate is not None and delivery not in self.unreported:
+            if delivery.fate is not None and delivery not in self.unreported and delivery not in self._forwarding:
                 self.unreported.append(delivery)
         else:
-            delivery = Delivery(tag, queue, message, deaths_of(message) + redelivered)
+            delivery = to_delivery(tag, queue, message)
+            delivery.deaths += redelivered
             (self._to_retake if redelivered and "id" in message.headers else self._arrivals).append(delivery)
         self._held[tag] = delivery, time.monotonic()
 
@@ -78,7 +86,7 @@ class AmqpInbox(Inbox):
         reporting = self.unreported if flush or demand.worth_a_trip else []
         self._subscriptions.trim(demand, reporting)
         if reporting:
-            self._report()
+            self.flush()
         self._subscriptions.extend(demand)
         if self._arrivals or self._to_retake or self._connection.frames.has_data:
             self.loop.call_soon(self._read_on, self._connection)
@@ -88,13 +96,15 @@ class AmqpInbox(Inbox):
             connection.read_available()
 
     def _pass_on(self) -> None:
-        redelivered, self._to_retake = self._to_retake, []
+        redelivered = list(self._to_retake)
         self._retake(redelivered)
+        del self._to_retake[: len(redelivered)]  # Only now, so that `close` finds them if the connection breaks.
         arrivals, self._arrivals = [each for each in redelivered if each.fate is None] + self._arrivals, []
         self.receive(arrivals)
 
     def _tend(self, now: float) -> None:
-        self._tend_at = now + 0.4
+        self._tend_at = now + _TEND_EVERY
+        self.loop.wake_at(self._tend_at)
         self._connection.read_available()
         self._connection.heartbeat_tick(rate=3)
         if self._orphans:
@@ -107,25 +117,24 @@ class AmqpInbox(Inbox):
             [each for each, since in self._held.values() if now - since > self._retake_after and not each.fate]
         )
 
-    def _report(self) -> None:
-        settled = [each for each in self.unreported if each.tag is not None]
-        to_copy = [each for each in settled if each.fate is not Fate.DONE]
-        self.unreported = []
-        if to_copy and not self._send([copy_for_fate(each) for each in to_copy]):
-            settled, self.unreported = [each for each in settled if each.fate is Fate.DONE], to_copy
-        self._acknowledge([each.tag for each in settled])
+    def flush(self) -> None:
+        settled, self.unreported = [each for each in self.unreported if each.tag is not None], []
+        done = [each.tag for each in settled if each.fate is Fate.DONE]
+        if to_copy := [each for each in settled if each.fate is not Fate.DONE]:
+            self._forwarding.update(to_copy)
+            self._forwarder.send(to_copy, self.queues)
+        if done:
+            self._acknowledge(done)
 
-    def _send(self, copies: list[Outgoing]) -> bool:
-        """Copies go on another connection, so that a broker that blocks senders still takes acknowledgements."""
-        if self._sending.pausing:
-            return False
-        try:
-            self.broker.publish(copies, policy={"max_retries": 1})
-        except OperationalError as error:
-            self._sending.failed(error.__cause__ or error)
-            return False
-        self._sending.recovered()
-        return True
+    def _on_forwarded(self, deliveries: list[Delivery]) -> None:
+        self._forwarding.difference_update(deliveries)
+        for delivery in deliveries:
+            delivery.fate = Fate.DONE
+        self.unreported += deliveries
+
+    @property
+    def owes_nothing(self) -> bool:
+        return not self.unreported and not self._forwarding
 
     def _acknowledge(self, tags: list[int]) -> None:
         """One frame covers every tag that is older than the oldest still held."""
@@ -144,7 +153,7 @@ class AmqpInbox(Inbox):
 
     def _retake(self, deliveries: list[Delivery]) -> None:
         """If the copies cannot be sent, the originals stay held: a death may then go uncounted, but nothing is lost."""
-        if not deliveries:
+        if not deliveries or self._forwarder.outage.failures or time.monotonic() < self._retake_from:
             return
         own, by_key = self._own_queue, {new_id(): each for each in deliveries}
         own(self._channel).declare()
@@ -152,7 +161,11 @@ class AmqpInbox(Inbox):
             Outgoing(revived(each.message, **{DEATHS: each.deaths + 1, _COPY: key}), Route(own.name, each.queue))
             for key, each in by_key.items()
         ]
-        if not self._send(copies):
+        try:
+            self.broker.publish(copies)
+        except OperationalError as error:
+            logger.warning("Deliveries are not counted or renewed for a minute. %s", error)
+            self._retake_from = time.monotonic() + _PAUSE_AFTER_FAILED_RETAKE
             return
         originals = [each.tag for each in deliveries]
         while by_key and (copy := self._channel.basic_get(own.name)) is not None:
@@ -166,8 +179,6 @@ class AmqpInbox(Inbox):
             delivery.tag, delivery.fate = None, Fate.LOST
 
     def close(self) -> None:
-        if self._alarm:
-            self._alarm.cancel()
         now, unseen = time.monotonic(), {*self._arrivals, *self._to_retake}
         for delivery, _ in self._held.values():
             delivery.tag = None
@@ -179,8 +190,8 @@ class AmqpInbox(Inbox):
         self.on_loss()
 
 
-def _identity(message: Message) -> tuple[str, ...]:
-    return tuple(str(message.headers.get(name)) for name in ("id", "task", "retries"))
+def _identity(message: Message) -> tuple[object, ...]:
+    return *(str(message.headers.get(name)) for name in ("id", "task", "retries", SENT_AT)), hash(message.body)
 
 
 def _own_queue() -> Any:

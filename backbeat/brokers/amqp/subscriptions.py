@@ -2,6 +2,9 @@
 
 A consumer's prefetch is fixed when it subscribes. So a worker that wants fewer messages cancels,
 and one that wants more subscribes anew. While the demand is steady, neither happens.
+
+Two things are kept true: the credit of all consumers together is no more than the worker can
+bear (`trim`), and while it has room, no queue is without credit (`extend`).
 """
 
 from collections import Counter
@@ -40,7 +43,7 @@ class Subscriptions:
 
     def note_delivery(self, consumer: str, tag: int) -> str:
         """Count a pushed message, and return the name of its queue."""
-        name = self._names[int(consumer.rpartition(".")[2])]
+        name = self._names[int(consumer.rpartition(".")[2])]  # From the tag, since the consumer may be cancelled.
         if (live := self._live.get(name)) and live.consumer == consumer:
             live.credit -= 1
             self._by_tag[tag] = live

@@ -14,6 +14,7 @@ from backbeat.brokers.amqp import delays
 from backbeat.brokers.amqp.frames import DeliveryAssembler, FrameReader
 from backbeat.brokers.amqp.inbox import AmqpInbox
 from backbeat.brokers.driver import Driver
+from backbeat.brokers.refusals import Refused, Unroutable
 from backbeat.exceptions import StorageError
 from backbeat.loop import Loop
 from backbeat.protocol.messages import SENT_AT, Outgoing
@@ -64,41 +65,51 @@ class Connection(pyamqp.Connection):
 
 
 class _Confirms:
-    """A channel in confirm mode, and the sequence numbers that the server has yet to confirm."""
+    """A channel in confirm mode, which sends a batch and then waits for the server's word on all of it."""
 
     def __init__(self, connection: Any) -> None:
         self.channel = connection.channel()
         self.channel.confirm_select()
-        self.channel.events["basic_ack"].add(self._on_ack)
-        self.channel.events["basic_nack"].add(self._on_nack)
-        self.channel.events["basic_return"].add(self._on_return)
+        self.channel.events["basic_ack"].add(self._settle)
+        self.channel.events["basic_nack"].add(lambda *answer: self._refused.extend(self._settle(*answer)))
+        self.channel.events["basic_return"].add(lambda _, exchange, key, message: self._unroutable.add((exchange, key)))
         self._sent = 0
         self._pending: set[int] = set()
+        self._refused: list[int] = []
+        self._unroutable: set[tuple[str, str]] = set()
 
-    def send(self, message: Any, exchange: str, routing_key: str) -> None:
-        self._sent += 1
-        self._pending.add(self._sent)
-        self.channel.send_method(amqp.spec.Basic.Publish, "Bssbb", (0, exchange, routing_key, True, False), message)
+    def send(self, batch: list[tuple[Any, str, str]], on_block: Callable[[Exception], object] | None) -> None:
+        first, self._refused, self._unroutable = self._sent + 1, [], set()
+        for message, exchange, key in batch:
+            self._sent += 1
+            self._pending.add(self._sent)
+            self.channel.send_method(amqp.spec.Basic.Publish, "Bssbb", (0, exchange, key, True, False), message)
+        self._wait(on_block)
+        returned = [place for place, each in enumerate(batch) if each[1:] in self._unroutable]
+        if self._refused:
+            raise Refused(
+                "it refused the message; its queue may be full", [*returned, *(n - first for n in self._refused)]
+            )
+        if returned:
+            raise Unroutable.to(*batch[returned[0]][1:], returned)
 
-    def wait(self) -> None:
+    def _wait(self, on_block: Callable[[Exception], object] | None) -> None:
         connection = self.channel.connection
-        try:
-            while self._pending:
+        while self._pending:
+            try:
                 connection.blocking_read()
-        except TimeoutError:
-            cause = "it is blocking senders, for lack of memory or disk" if connection.blocked else "it did not confirm"
-            raise StorageError(f"{cause} (waited {connection.timeout:g}s)") from None
+            except TimeoutError:
+                if not connection.blocked:
+                    raise StorageError(f"it did not confirm within {connection.timeout:g}s") from None
+                error = StorageError("it has blocked senders, for lack of memory or disk")
+                if on_block is None:
+                    raise error from None
+                on_block(error)
 
-    def _on_ack(self, tag: int, multiple: bool) -> None:
-        if multiple:
-            self._pending = {each for each in self._pending if each > tag}
-        self._pending.discard(tag)
-
-    def _on_nack(self, tag: int, multiple: bool) -> None:
-        raise StorageError("it refused the message; its queue may be full")
-
-    def _on_return(self, error: Exception, exchange: str, routing_key: str, message: Any) -> None:
-        raise StorageError(f"no queue is bound to the exchange {exchange!r} with the key {routing_key!r}")
+    def _settle(self, tag: int, multiple: bool) -> set[int]:
+        answered = {each for each in self._pending if each <= tag} if multiple else {tag}
+        self._pending -= answered
+        return answered
 
 
 class AmqpDriver(Driver):
@@ -108,8 +119,9 @@ class AmqpDriver(Driver):
     def _confirms(self) -> _Confirms:
         return _Confirms(self.connection)
 
-    def publish(self, batch: Sequence[Outgoing]) -> None:
-        confirms = self._confirms
+    def publish(self, batch: Sequence[Outgoing], on_block: Callable[[Exception], object] | None = None) -> None:
+        """With `on_block`, wait for as long as the server blocks senders, and call it now and then."""
+        prepared = []
         for outgoing in batch:
             headers, body, content_type, encoding, properties = outgoing.message
             exchange, routing_key, entities = outgoing.route
@@ -124,8 +136,8 @@ class AmqpDriver(Driver):
             message = amqp.Message(
                 body, application_headers=headers, content_type=content_type, content_encoding=encoding, **properties
             )
-            confirms.send(message, exchange, routing_key)
-        confirms.wait()
+            prepared.append((message, exchange, routing_key))
+        self._confirms.send(prepared, on_block)
 
     def serve_consumers(self, loop: Loop, hub: Any) -> Callable[[], None]:
         connection = self.connection.connection

@@ -21,8 +21,8 @@ local function without_deaths(envelope)
   return '{' .. string.sub(envelope, rest), tonumber(deaths)
 end
 
-local function with_another_death(envelope)
+local function with_more_deaths(envelope, more)
   if string.sub(envelope, 1, 2) ~= '{"' then return envelope end
   local plain, deaths = without_deaths(envelope)
-  return '{"backbeat_deaths":' .. (deaths + 1) .. ',' .. string.sub(plain, 2)
+  return '{"backbeat_deaths":' .. (deaths + more) .. ',' .. string.sub(plain, 2)
 end

@@ -16,14 +16,15 @@ for i = 7 + done, #ARGV, 3 do
   local envelope = redis.call('HGET', held, tag)
   if envelope then
     local _, list = split(tag, ':')
-    if fate == 'delay' then
+    if fate == 'requeue' then envelope = with_more_deaths(envelope, 0) end
+    if fate == 'delay' or fate == 'requeue' then
       redis.call('ZADD', delayed, now + detail, list .. '\0' .. envelope)
     elseif fate == 'park' then
       local id, facts = split(detail, '\0')
       redis.call('RPUSH', prefix .. 'dead:' .. id, facts .. '\0' .. list .. '\0' .. without_deaths(envelope))
       redis.call('ZADD', prefix .. 'dead', 'NX', now, id)
     else
-      redis.call('RPUSH', list, fate == 'blame' and with_another_death(envelope) or envelope)
+      redis.call('RPUSH', list, fate == 'blame' and with_more_deaths(envelope, 1) or envelope)
     end
     redis.call('HDEL', held, tag)
   end

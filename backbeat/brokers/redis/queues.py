@@ -69,7 +69,7 @@ class RedisQueues(Queues):
         for place, envelopes in zip(taken[::2], taken[1::2], strict=True):
             key, name = lists[place - 1], names[(place - 1) % len(names)]
             first = number + len(claims) + 1
-            claims += [(b"%d:%b" % (n, key), name, envelope, 0) for n, envelope in enumerate(envelopes, first)]
+            claims += [(b"%d:%b" % (n, key), name, envelope, None) for n, envelope in enumerate(envelopes, first)]
         return claims, math.inf if wait < 0 else wait / 1000
 
     def renew(self, holder: Holder, names: Sequence[str], reap: bool) -> int:

@@ -16,7 +16,7 @@ for _, dead in ipairs(reap and redis.call('ZRANGEBYSCORE', holders, '-inf', now,
   table.sort(tags, function(a, b) return tonumber((split(a, ':'))) > tonumber((split(b, ':'))) end)
   for _, tag in ipairs(tags) do
     local _, list = split(tag, ':')
-    redis.call('RPUSH', list, with_another_death(redis.call('HGET', held, tag)))
+    redis.call('RPUSH', list, with_more_deaths(redis.call('HGET', held, tag), 1))
   end
   redis.call('DEL', held)
   redis.call('ZREM', holders, dead)

@@ -8,7 +8,7 @@ from typing import Any
 
 from backbeat.brokers.leases import Claim, Holder, Item, Queues
 from backbeat.brokers.sqlite import bells
-from backbeat.protocol.deliveries import DeadLetter, Delivery, Fate
+from backbeat.protocol.deliveries import WAITING, DeadLetter, Delivery, Fate
 from backbeat.storage.sqlite import Database
 
 TASKS = "tasks"
@@ -59,6 +59,7 @@ class SqliteQueues(Queues):
         return claims, wait
 
     def renew(self, holder: Holder, names: Sequence[str], reap: bool) -> int:
+        self.database.check_in_place()
         query, now = self.database.query, time.time()
         count: int = query("SELECT count(*) FROM messages WHERE holder = ?", (holder.name,))[0][0]
         if count:
@@ -140,10 +141,10 @@ def _settle(db: Connection, holder: Holder, settled: Sequence[Delivery], now: fl
         if fate is Fate.DONE or fate is Fate.PARK:
             gone.append(mine)
         else:
-            back.append((delivery.due if fate is Fate.DELAY else None, fate is Fate.BLAME, *mine))
+            back.append((delivery.due if fate in WAITING else None, delivery.deaths_to_write, *mine))
     db.executemany(f"DELETE FROM messages WHERE {_MINE}", gone)
     if back:
-        db.executemany(f"UPDATE messages SET holder = NULL, due = ?, deaths = deaths + ? WHERE {_MINE}", back)
+        db.executemany(f"UPDATE messages SET holder = NULL, due = ?, deaths = coalesce(?, deaths) WHERE {_MINE}", back)
     return bool(back)
 
 
@@ -162,7 +163,9 @@ def _claim(db: Connection, holder: Holder, names: Sequence[str], want: int, now:
 
 def _reap(db: Connection, now: float) -> None:
     expired = "SELECT name FROM holders WHERE expires < ?"
-    db.execute(f"UPDATE messages SET holder = NULL, deaths = deaths + 1 WHERE holder IN ({expired})", (now,))
+    db.execute(
+        f"UPDATE messages SET holder = NULL, deaths = coalesce(deaths, 0) + 1 WHERE holder IN ({expired})", (now,)
+    )
     db.execute("DELETE FROM holders WHERE expires < ?", (now,))
     for (queue,) in db.execute("SELECT DISTINCT queue FROM bindings WHERE expires < ?", (now,)).fetchall():
         db.execute(f"DELETE FROM messages WHERE {_READY}", (queue,))

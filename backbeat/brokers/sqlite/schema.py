@@ -6,7 +6,7 @@ MIGRATIONS = [
         # Ids are never reused, so a late acknowledgement cannot name another message.
         """CREATE TABLE messages (
             id INTEGER PRIMARY KEY AUTOINCREMENT, queue TEXT NOT NULL, priority INTEGER NOT NULL,
-            due REAL, holder TEXT, deaths INTEGER NOT NULL DEFAULT 0, envelope BLOB NOT NULL)""",
+            due REAL, holder TEXT, deaths INTEGER, envelope BLOB NOT NULL)""",
         "CREATE INDEX ready ON messages (queue, priority DESC, id) WHERE holder IS NULL AND due IS NULL",
         "CREATE INDEX delayed ON messages (due) WHERE due IS NOT NULL",
         "CREATE INDEX leased ON messages (holder) WHERE holder IS NOT NULL",

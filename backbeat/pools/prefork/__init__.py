@@ -10,3 +10,5 @@ from struct import Struct
 
 #: Begins each frame on the orders and reports pipes.
 LENGTH = Struct("=I")
+#: The frames on the reports pipe that are not reports.
+READY, RETURNED = "ready", "returned"

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from billiard.exceptions import SoftTimeLimitExceeded
 
 from backbeat.pools.base import Guard, Runner, report_of_fault
-from backbeat.pools.prefork import LENGTH
+from backbeat.pools.prefork import LENGTH, READY, RETURNED
 from backbeat.protocol.runs import Order
 
 _SIGNAL_TRAVEL = 0.05
@@ -27,8 +27,11 @@ def serve(runner: Runner, lifespan: Lifespan, orders: Any, reports: Any, tickets
     _Child(runner, lifespan, orders.fileno(), reports.fileno(), tickets.fileno()).serve()
 
 
-class _Child:
-    """Sends None when it is ready, and then (report, whether it now retires) for each task."""
+class _Child(Guard):
+    """Sends READY once, and then (report, whether it now retires) for each task.
+
+    Where a task has a hard limit, RETURNED comes first: it must not be killed for waiting to store its result.
+    """
 
     def __init__(self, runner: Runner, lifespan: Lifespan, orders: int, reports: int, tickets: int) -> None:
         self._runner = runner
@@ -36,7 +39,7 @@ class _Child:
         self._orders = open(orders, "rb", closefd=False)  # noqa: SIM115
         self._reports = reports
         self._tickets = tickets
-        self._guard = Guard()
+        self._hard_limit: float | None = None
         self._soft_limit: float | None = None
         self._deaf_until = 0.0
         self._tasks_run = 0
@@ -49,7 +52,7 @@ class _Child:
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         self._runner.enter_process()
         try:
-            self._send(None)
+            self._send(READY)
             while not self._retiring and (batch := self._receive()):
                 self._busy = True
                 self._run(batch)
@@ -60,12 +63,12 @@ class _Child:
 
     def _run(self, batch: list[Order]) -> None:
         for number, order in enumerate(batch, 1):
-            self._soft_limit = order[4]
+            *_, self._hard_limit, self._soft_limit, _ = order
             try:
-                report = self._runner.run(order, self._guard)
+                report = self._runner.run(order, self)
             except Exception as error:
                 report = report_of_fault(error)
-            if order[4] and report[1] > order[4] - _SIGNAL_TRAVEL:
+            if self._soft_limit and report[1] > self._soft_limit - _SIGNAL_TRAVEL:
                 self._deaf_until = time.monotonic() + _SIGNAL_TRAVEL  # Its signal must not hit the next task.
             retiring = self._retiring = self._retiring or self._is_worn_out()
             # The ticket comes before the report: once the parent has all reports, it writes the next batch's tickets.
@@ -73,6 +76,11 @@ class _Child:
             self._send((report, retiring))
             if not go_on:
                 return
+
+    def __exit__(self, *_: object) -> None:
+        self.open = False
+        if self._hard_limit:
+            self._send(RETURNED)
 
     def _take_ticket(self) -> bool:
         try:
@@ -100,7 +108,7 @@ class _Child:
             frame = frame[os.write(self._reports, frame) :]
 
     def _on_soft_limit(self, *_: object) -> None:
-        if self._guard.open and time.monotonic() > self._deaf_until:
+        if self.open and time.monotonic() > self._deaf_until:
             raise SoftTimeLimitExceeded(*filter(None, [self._soft_limit]))
 
     def _on_term(self, *_: object) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from backbeat import signals
 from backbeat.pools.base import BasePool, logger
+from backbeat.pools.prefork import READY, RETURNED
 from backbeat.pools.prefork.child import Lifespan
 from backbeat.pools.prefork.handle import Child
 from backbeat.protocol import runs
@@ -30,6 +31,7 @@ class PreforkPool(BasePool):
         self._numbers = count(1)
         self._slots = 0
         self._stopping = False
+        self._retry: Any = None
 
     @property
     def slots(self) -> int:
@@ -47,16 +49,28 @@ class PreforkPool(BasePool):
     def _adjust(self) -> None:
         """Bring the number of children toward `concurrency`. A busy one is dismissed when it comes to rest."""
         active = [child for child in self._children if not child.retiring]
-        for _ in range(0 if self._stopping else self.concurrency - len(active)):
-            signals.worker_before_create_process.send(None)
-            lifespan = Lifespan(self.conf.worker_max_tasks_per_child, self.conf.worker_max_memory_per_child)
-            name, method = f"PoolWorker-{next(self._numbers)}", self.conf.worker_pool_start_method
-            self._children.append(child := Child(name, self.runner, lifespan, method, self.loop))
-            child.watch(self._on_reports, self._on_exit)
+        try:
+            for _ in range(0 if self._stopping else self.concurrency - len(active)):
+                self._add_child()
+        except OSError as error:
+            logger.error("A pool process could not be started (%s). Trying again in a second.", error)
+            self._adjust_later()
         for child in [child for child in active if not child.deliveries][: max(len(active) - self.concurrency, 0)]:
             child.retiring = True
             child.send([])
         self._slots = min(sum(child.ready and not child.retiring for child in self._children), self.concurrency)
+
+    def _adjust_later(self) -> None:
+        if self._retry:
+            self._retry.cancel()
+        self._retry = self.loop.timer.call_after(_PAUSE_AFTER_FAILED_START, self._adjust)
+
+    def _add_child(self) -> None:
+        signals.worker_before_create_process.send(None)
+        lifespan = Lifespan(self.conf.worker_max_tasks_per_child, self.conf.worker_max_memory_per_child)
+        name, method = f"PoolWorker-{next(self._numbers)}", self.conf.worker_pool_start_method
+        self._children.append(child := Child(name, self.runner, lifespan, method, self.loop))
+        child.watch(self._on_reports, self._on_exit)
 
     def feed(self) -> None:
         waiting = self.waiting
@@ -79,11 +93,14 @@ class PreforkPool(BasePool):
     def _take_reports(self, child: Child) -> bool:
         frames, deliveries = child.read(), child.deliveries
         for frame in frames:
-            if frame is None:
+            if frame == READY:
                 child.ready = True
+            elif deliveries and frame == RETURNED:
+                self.lift_limits(deliveries[0])
             elif deliveries:
-                self.mark_ended(deliveries.popleft(), frame[0])
-                if frame[1]:
+                report, retiring = frame
+                self.mark_ended(deliveries.popleft(), report)
+                if retiring:
                     child.retiring = True
                     self.waiting.extendleft(reversed(deliveries))
                     deliveries.clear()
@@ -111,7 +128,7 @@ class PreforkPool(BasePool):
         if child.ready:
             self._adjust()
         else:
-            self.loop.timer.call_after(_PAUSE_AFTER_FAILED_START, self._adjust)
+            self._adjust_later()
         self.feed()
 
     def rebalance(self) -> None:

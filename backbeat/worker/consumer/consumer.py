@@ -101,8 +101,7 @@ class Consumer:
         try:
             try:
                 self.loop.turn()
-                if self.blueprint.started and self.task_consumer.driver:
-                    self.dispatcher.pump()
+                self._pump()
             except Exception as error:
                 if self.driver and self.app.broker.is_at_fault(error):
                     self._disconnect(self.driver)
@@ -112,6 +111,13 @@ class Consumer:
                     time.sleep(0.01)  # One that raises on every turn must not spin.
         except _Fatal as fatal:
             raise fatal.__cause__ or fatal from None
+
+    def _pump(self) -> None:
+        try:
+            if self.blueprint.started and self.task_consumer.driver:
+                self.dispatcher.pump()
+        except ImproperlyConfigured as error:
+            raise _Fatal from error
 
     def _disconnect(self, driver: Driver) -> None:
         self.lost = True
@@ -134,7 +140,7 @@ class Consumer:
         if self.dispatcher.held:
             return False
         self._drained_at = self._drained_at or time.monotonic()
-        return not self.task_consumer.unreported or time.monotonic() - self._drained_at > self.app.conf.broker_timeout
+        return self.task_consumer.owes_nothing or time.monotonic() - self._drained_at > self.app.conf.broker_timeout
 
     def close(self) -> None:
         self.blueprint.close(self)
