@@ -1,7 +1,10 @@
 """Awaiting an `async def` task so that time limits reach it, from async code or from plain code."""
 
 import asyncio
+import atexit
 import contextvars
+import os
+import selectors
 import threading
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +14,9 @@ from billiard.exceptions import SoftTimeLimitExceeded
 
 from backbeat.native import green_library
 
+_PATIENCE_WITH_CANCELLED = 1.0
+
+_local = threading.local()
 _loop: asyncio.AbstractEventLoop | None = None
 
 
@@ -63,11 +69,14 @@ def run_to_end(coroutine: Coroutine[Any, Any, Any]) -> Any:
             future.cancel()
     if asyncio._get_running_loop() is not None:  # An eager call from async code: this thread's loop is taken.
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(contextvars.copy_context().run, run_to_end, coroutine).result()
-    with asyncio.Runner() as runner:
-        loop = runner.get_loop()
-        task = loop.create_task(_outcome_of(awaited))
+            return thread.submit(contextvars.copy_context().run, asyncio.run, coroutine).result()
+    loop = _own_loop()
+    task = loop.create_task(_outcome_of(awaited))
+    try:
         return _wait(lambda: loop.run_until_complete(task), awaited.throw)
+    finally:
+        if task.cancel():  # It was cut off, and must not wake up during the next task.
+            loop.run_until_complete(asyncio.wait([task], timeout=_PATIENCE_WITH_CANCELLED))
 
 
 def _wait(outcome: Callable[[], tuple[Any, BaseException | None]], pass_in: Callable[[Exception], object]) -> Any:
@@ -92,10 +101,33 @@ async def _outcome_of(awaited: Interruptible) -> tuple[Any, BaseException | None
         return None, error
 
 
+def _own_loop() -> asyncio.AbstractEventLoop:
+    """One for each thread, for good, because async clients stay tied to the loop that they first ran on."""
+    if getattr(_local, "pid", None) != os.getpid():
+        _local.pid, _local.loop = os.getpid(), asyncio.new_event_loop()
+        atexit.register(_local.loop.close)
+    loop: asyncio.AbstractEventLoop = _local.loop
+    return loop
+
+
 def _shared_loop() -> asyncio.AbstractEventLoop:
     """asyncio allows one running loop on a thread, and all greenlets are on the same thread."""
     global _loop
     if _loop is None:
-        _loop = asyncio.new_event_loop()
+        _loop = asyncio.SelectorEventLoop(_DiscreetSelector())
         threading.Thread(target=_loop.run_forever, name="backbeat-asyncio", daemon=True).start()
     return _loop
+
+
+class _DiscreetSelector(selectors.DefaultSelector):
+    """While the shared loop sleeps, other greenlets must not see it as running: they may start loops of their own."""
+
+    _theirs: asyncio.AbstractEventLoop | None = None
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        asyncio._set_running_loop(self._theirs)
+        try:
+            return super().select(timeout)
+        finally:
+            self._theirs = asyncio._get_running_loop()
+            asyncio._set_running_loop(_loop)

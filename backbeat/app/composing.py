@@ -134,6 +134,8 @@ def _apply_options(app: "App", options: dict[str, Any], headers: dict[str, Any],
 def _check_custom_headers(name: str, custom: Any) -> None:
     if not isinstance(custom, Mapping) or not all(isinstance(each, str) for each in custom):
         raise TypeError("headers must be a mapping whose keys are text.")
+    if taken := custom.keys() & {"id", "task"}:
+        raise ValueError(f"The header {min(taken)!r} is the protocol's own. Use another name, or the option task_id.")
     if not all(type(value) is str and len(value) < 200 for value in custom.values()):
         try:
             size = len(bodies.encode([[dict(custom)]], "json")[2])  # As deep as they will be in an envelope.

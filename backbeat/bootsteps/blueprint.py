@@ -10,6 +10,7 @@ from typing import Any, Generic, Self
 from backbeat.bootsteps.order import Graph, arrange
 from backbeat.bootsteps.patience import call_within
 from backbeat.bootsteps.steps import Health, Parent, Step, StepReference
+from backbeat.exceptions import ImproperlyConfigured
 
 logger = logging.getLogger("backbeat.bootsteps")
 
@@ -157,5 +158,6 @@ def _naming(label: str, phase: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        error.add_note(f"The step {label} raised this in {phase}.")
+        if not isinstance(error, ImproperlyConfigured):  # Its message says all that is needed.
+            error.add_note(f"The step {label} raised this in {phase}.")
         raise

@@ -66,6 +66,9 @@ class Inbox(ABC):
         self.driver.declare([queue])
         self.queues[queue.name] = queue
 
+    def consuming_from(self, queue: Any) -> bool:
+        return getattr(queue, "name", queue) in self.queues
+
     def remove_queue(self, name: str) -> None:
         self.queues.pop(name, None)
 

@@ -30,4 +30,5 @@ class Setting(Generic[T]):
         try:
             return self.parse(value)
         except ValueError as error:
-            raise ImproperlyConfigured(f"The setting {self.name}, from {origin}: {str(error).rstrip('.')}.") from None
+            cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
+            raise ImproperlyConfigured(f"The setting {self.name}, from {origin}: {cause}") from None

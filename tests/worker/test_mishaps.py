@@ -38,6 +38,14 @@ async def cancels_itself():
 async def async_exit():
     sys.exit(1)
 
+@app.task
+async def loop_id():
+    return id(asyncio.get_running_loop()), asyncio.get_running_loop().__dict__.setdefault("first_task", time.time())
+
+@app.task
+def own_loop():
+    return asyncio.run(asyncio.sleep(0.01, "slept"))
+
 @app.task(bind=True)
 def retries_to_nowhere(self):
     raise self.retry(exchange="amq.direct", routing_key="nowhere", countdown=0)
@@ -168,3 +176,11 @@ def test_sigusr1_prints_stacks_and_sighup_shuts_down_warm(project, shop):
     worker.wait_for("most recent call first")
     worker.signal(signal.SIGHUP)
     assert worker.wait() == 0
+
+
+@pytest.mark.parametrize("pool", ["prefork", "gevent", "eventlet"])
+def test_async_tasks_keep_one_loop_and_plain_tasks_may_run_their_own(project, shop, pool):
+    tasks = shop(extra=ODD)
+    project.worker("-P", pool, "-c", "1")
+    first, own, second = (tasks.app.send_task(f"extra.{name}").get(30) for name in ("loop_id", "own_loop", "loop_id"))
+    assert first == second and own == "slept"
