@@ -23,8 +23,6 @@ class Invocation:
 
     given_app: "App | None" = None
     app_name: str | None = None
-    #: The absolute path of a TOML file, or as in Celery the name of a module.
-    config: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     quiet: bool = False
     #: The working folder before `--workdir` changed it.
@@ -35,12 +33,10 @@ class Invocation:
         return bool(self.given_app or self.app_name)
 
     def use_config(self, name: str) -> None:
-        is_module = not os.path.isfile(name) and not name.lower().endswith(".toml") and os.sep not in name
-        if is_module or name.endswith(".py"):
-            self.config = name.removesuffix(".py").removeprefix("./").replace(os.sep, ".")
-        else:
-            # In the environment, it also reaches settings that are read while the app is imported, and child processes.
-            self.config = os.environ[files.VARIABLE] = os.path.abspath(os.path.expanduser(name))
+        """In the environment, it also reaches child processes, and settings that are read as the app is imported."""
+        os.environ[files.VARIABLE] = name if files.module_in(name) else os.path.abspath(os.path.expanduser(name))
+        if self.given_app:
+            self.given_app.conf.reload()
 
     @functools.cached_property
     def app(self) -> "App":
@@ -50,8 +46,6 @@ class Invocation:
         if os.getcwd() not in sys.path:
             sys.path.insert(0, os.getcwd())
         app = self.given_app or (find_app(self.app_name) if self.app_name else App("default", home="."))
-        if self.config:
-            app.conf.read_file(self.config) if os.path.isabs(self.config) else app.config_from_object(self.config)
         give(app, **self.settings)
         app.set_current()
         if not self.has_app and not app.conf.broker_url and not app.conf.result_backend:

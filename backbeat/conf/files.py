@@ -10,7 +10,7 @@ from typing import Any
 from backbeat.conf.celery_names import has_no_effect, modern
 from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
 
-#: Names the file to read, in place of looking for one.
+#: Names the file to read, in place of looking for one; or, as Celery's `--config` does, a module of settings.
 VARIABLE = "BACKBEAT_CONFIG"
 
 _LARGEST = 32 * 1024 * 1024
@@ -27,9 +27,18 @@ class FileJob(dict[str, Any]):
     origin = ""
 
 
+def module_in(name: str) -> str | None:
+    """The module that a value of `--config` names, if it does not name a TOML file."""
+    if name.endswith(".py"):
+        name = os.path.normpath(name).removesuffix(".py").replace(os.sep, ".")
+    elif name.lower().endswith(".toml") or os.path.isfile(name):
+        return None
+    return name if all(part.isidentifier() for part in re.split("[.:]", name)) else None
+
+
 def find(home: str | None) -> str | None:
     """The first file in the working folder, or from the app's folder `home` up to the top of its project."""
-    if named := os.environ.get(VARIABLE):
+    if (named := os.environ.get(VARIABLE)) and not module_in(named):
         return os.path.abspath(os.path.expanduser(named))
     for folder in _folders(home):
         own, shared = os.path.join(folder, "backbeat.toml"), os.path.join(folder, "pyproject.toml")

@@ -91,7 +91,7 @@ class Settings(
         for written, value in defaults.items():
             self._declare(name := self._spelt(written))
             self.give(Layer.DEFAULT, name, value, "add_defaults")
-        self._unload()
+        self.reload()
 
     def _declare(self, name: str) -> None:
         if name not in self._declared:
@@ -106,13 +106,7 @@ class Settings(
     def read_object(self, source: Any, namespace: str | None = None, silent: bool = False) -> None:
         """Take settings from a module, object or mapping, in place of any given before."""
         self._object = (source, namespace, silent)
-        self._unload()
-
-    def read_file(self, path: str) -> None:
-        """Take settings from this TOML file, in place of the one that would be found."""
-        if (path := os.path.abspath(path)) != self._file:
-            self._file = path
-            self._unload()
+        self.reload()
 
     @property
     def file(self) -> str | None:
@@ -135,7 +129,8 @@ class Settings(
                 self._forget(name)
             strongest.update(before)
 
-    def _unload(self) -> None:
+    def reload(self) -> None:
+        """Read the object, the file and the environment again, when a setting is next needed."""
         self._loaded = False
         for name in list(self._declared):
             self._forget(name)
@@ -157,9 +152,11 @@ class Settings(
 
     def _load_object(self) -> None:
         self._layers[Layer.OBJECT].clear()
-        if self._object is None:
+        source, namespace, silent = self._object or (None, None, False)
+        if module := files.module_in(os.environ.get(files.VARIABLE, "")):
+            source, silent = module, False
+        if source is None:
             return
-        source, namespace, silent = self._object
         try:
             loaded = sources.load_object(source)
         except ImproperlyConfigured:
@@ -172,7 +169,7 @@ class Settings(
 
     def _load_file(self) -> None:
         self._layers[Layer.FILE].clear()
-        self._file = self._file or files.find(self._home)
+        self._file = files.find(self._home)
         if self._file:
             for name, value in files.read(self._file, self._declared).items():
                 self.give(Layer.FILE, name, value, self._file)
