@@ -22,6 +22,7 @@ milestones = logging.getLogger("backbeat.milestones")
 JSON = "json"
 
 _TASK_LOGGER = "backbeat.task"
+_OUTCOME_LOGGER = "backbeat.run"
 _COLOURS = {logging.DEBUG: "2", logging.WARNING: "33", logging.ERROR: "31", logging.CRITICAL: "1;31"}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _writing_log: ContextVar[bool] = ContextVar("backbeat.writing_log", default=False)
@@ -33,6 +34,18 @@ def get_task_logger(name: str) -> logging.Logger:
     if logger is not logging.root and name.partition(".")[0] != "backbeat":
         logger.parent = logging.getLogger(_TASK_LOGGER)
     return logger
+
+
+def _name_the_task(record: logging.LogRecord) -> bool:
+    """An outcome names its task in the message itself, because a user's own handler may show nothing else."""
+    if (request := current_request.get()) is not None:
+        has_values = isinstance(record.args, tuple) and record.args
+        text, values = (record.msg, record.args) if has_values else ("%s", (record.getMessage(),))
+        record.msg, record.args = f"Task %s[%s] {text}", (request.shadow or request.task, request.id, *(values or ()))
+    return True
+
+
+logging.getLogger(_OUTCOME_LOGGER).addFilter(_name_the_task)
 
 
 def to_level(level: int | str) -> int:
@@ -117,7 +130,7 @@ class _LineFormatter(logging.Formatter):
         if (request := current_request.get()) is None:
             return super().formatMessage(record)
         record.task_name, record.task_id = request.shadow or request.task, request.id
-        return self._in_task.format(record)
+        return super().formatMessage(record) if record.name == _OUTCOME_LOGGER else self._in_task.format(record)
 
     def format(self, record: logging.LogRecord) -> str:
         text = _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], super().format(record))

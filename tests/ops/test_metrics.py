@@ -104,7 +104,7 @@ def test_every_line_of_a_json_log_is_json(project):
     worker = project.worker("-c", 1, "--log-format", "JSON", wait=False)
     shop = project.load()
     added = shop.add.delay(1, 2)
-    shop.fail.delay().get(timeout=60, propagate=False)
+    shop.fail.apply_async(task_id="100%s").get(timeout=60, propagate=False)
     assert worker.stop() == 0
     lines = {line["message"]: line for line in map(json.loads, worker.log.splitlines())}
     expected = {
@@ -116,7 +116,12 @@ def test_every_line_of_a_json_log_is_json(project):
         "order": 7,
     }
     assert lines['two\nlines "here"'].items() >= expected.items()
-    assert "KeyError: 'tea'" in lines["raised KeyError('tea')"]["exception"]
+    assert "KeyError: 'tea'" in lines["Task shop.fail[100%s] raised KeyError('tea')"]["exception"]
+
+
+def test_an_outcome_names_its_task_to_any_handler(tmp_path, caplog):
+    App("shop", home=str(tmp_path)).task(name="divide")(lambda: 1 / 0).apply(task_id="mine")
+    assert caplog.messages == ["Task divide[mine] raised ZeroDivisionError('division by zero')"]
 
 
 TRACED = """

@@ -34,7 +34,7 @@ def test_a_dead_child_is_replaced_and_its_task_runs_again(project, shop, method)
     replacement = running_pid(project, 1)
     project.write("go", "")
     assert result.get(30) == "go" and "on delivery 1 of 5. It will run again" in worker.log
-    worker.wait_for(f"shop.hold[{result.id}]: succeeded")
+    worker.wait_for(f"Task shop.hold[{result.id}] succeeded")
     os.kill(replacement, signal.SIGKILL)
     assert tasks.use_processes.delay().get(30) == [1, 2]
     assert worker.stop() == 0 and "Traceback" not in worker.log

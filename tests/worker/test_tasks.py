@@ -30,7 +30,7 @@ def test_options_results_and_failures(project, shop, broker_url):
     )
     assert seen["hostname"].startswith("w1@")
     assert seen["delivery_info"] == {"exchange": "", "routing_key": "other", "priority": 3, "redelivered": False}
-    worker.wait_for("shop.describe[mine]: succeeded")
+    worker.wait_for("Task shop.describe[mine] succeeded")
 
     eta = datetime.now(UTC) + timedelta(seconds=0.6)
     for result in (tasks.describe.apply_async(eta=eta), tasks.describe.apply_async(countdown=0.6)):
