@@ -10,6 +10,8 @@ from tests.support.launching import ROOT
 from tests.support.project import Project
 from tests.support.servers import MissingProgram, MongoDB, PostgreSQL, RabbitMQ, Redis
 
+pytest.register_assert_rewrite("tests.support.shop")
+
 SERVER_FIXTURES = {
     "redis_url",
     "amqp_url",

@@ -153,6 +153,18 @@ def test_a_redis_that_is_out_of_memory(deploy, redis_server):
     assert_resumes(shop, witness)
 
 
+def test_a_worker_can_start_on_a_full_redis_and_drain_it(deploy, redis_server):
+    shop = deploy(redis_server.url)
+    shop.tasks.note.delay("waiting")
+    with redis_server.client() as client:
+        client.config_set("maxmemory", 1)
+
+    worker = shop.worker(wait=False)
+    shop.wait_for("waiting", timeout=30)
+    assert worker.stop() == 0
+    assert "Traceback" not in worker.log
+
+
 def test_a_sentinel_failover(deploy, start_server):
     sentinel = start_server(Sentinel)
     options = {"master_name": sentinel.master_name}
