@@ -16,6 +16,7 @@ _REDIS = ("redis", "rediss", "sentinel", "redis+socket")
 _AMQP = ("amqp", "amqps", "pyamqp", "librabbitmq")
 _TRANSPORTS = {
     **dict.fromkeys(("redis", "rediss"), "backbeat.brokers.redis.transport:Transport"),
+    "filesystem": "backbeat.brokers.filesystem:Transport",
     "sentinel": "backbeat.brokers.redis.transport:SentinelTransport",
     **dict.fromkeys(_AMQP, "backbeat.brokers.amqp.transport:Transport"),
 }
@@ -62,6 +63,8 @@ def make_connection(url: str, conf: Settings, **overrides: Any) -> Connection:
         )
     try:
         connection = Connection(url, transport_options=options, **arguments | overrides)
+        # kombu would fill in the same default later, with a warning.
+        connection.hostname = connection.hostname or connection.transport.default_connection_params.get("hostname")
         connection.transport  # noqa: B018
     except ImproperlyConfigured:
         raise

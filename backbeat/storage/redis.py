@@ -77,7 +77,11 @@ class Link:
         found = self.call("GET", key)
         refuse_newer(part, "Redis", int(found or 0), known)
         if found is None:
-            self.call("SET", key, known, "NX")
+            try:
+                self.call("SET", key, known, "NX")
+            except StorageError as error:
+                if not isinstance(error.__cause__, redis.OutOfMemoryError):  # A full server can still be read.
+                    raise
 
     def close(self) -> None:
         self.connection.disconnect()

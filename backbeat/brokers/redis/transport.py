@@ -60,9 +60,16 @@ class RedisDriver(LeasedDriver):
                 channel.drop_sockets()
 
 
-class _Extras:
-    """What Backbeat adds to both of kombu's channels."""
+class _QoS(kombu_redis.QoS):
+    def restore_visible(self, *args: Any, **kwargs: Any) -> None:
+        with suppress(redis.OutOfMemoryError):  # It takes a lock, and is tried again later.
+            super().restore_visible(*args, **kwargs)
 
+
+class _Extras:
+    """What Backbeat adds to both of kombu's channels. Their bookkeeping must not stop a full server from draining."""
+
+    QoS: type = _QoS
     connection: Any
     active_fanout_queues: set[str]
     _in_poll: Any
@@ -88,6 +95,25 @@ class _Extras:
         if queue in self.active_fanout_queues:
             # kombu would subscribe only on the loop's next turn, and miss what is broadcast before it.
             self.connection.cycle._register_LISTEN(self)
+
+    def _size(self, queue: str) -> int:
+        """Not in a transaction, as kombu's is: a full server refuses those even when they only read."""
+        channel: Any = self
+        with channel.conn_or_acquire() as client, client.pipeline(transaction=False) as pipe:
+            for priority in channel.priority_steps:
+                pipe.llen(channel._q_for_pri(queue, priority))
+            return sum(pipe.execute())
+
+    def _queue_bind(self, exchange: str, *args: Any) -> None:
+        try:
+            super()._queue_bind(exchange, *args)  # type: ignore[misc]
+        except redis.OutOfMemoryError:
+            if self.typeof(exchange).type != "fanout":  # type: ignore[attr-defined]
+                raise  # Only a broadcast works without its stored binding.
+
+    def maybe_refresh_binding_expiry(self) -> None:
+        with suppress(redis.OutOfMemoryError):
+            super().maybe_refresh_binding_expiry()  # type: ignore[misc]
 
     def drop_sockets(self) -> None:
         self._in_poll = None
