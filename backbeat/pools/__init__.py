@@ -4,9 +4,9 @@ from typing import Any
 
 from backbeat.exceptions import ImproperlyConfigured
 from backbeat.imports import did_you_mean, resolve
-from backbeat.pools.base import BasePool, Guard
+from backbeat.pools.base import BasePool
 
-__all__ = ["BasePool", "Guard"]
+__all__ = ["BasePool"]
 
 _BUILT_IN = {
     "prefork": "backbeat.pools.prefork.pool:PreforkPool",
