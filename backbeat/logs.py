@@ -36,6 +36,13 @@ def get_task_logger(name: str) -> logging.Logger:
     return logger
 
 
+def _is_not_a_task_loggers(record: logging.LogRecord) -> bool:
+    logger: logging.Logger | None = logging.getLogger(record.name)
+    while logger is not None and logger.name != _TASK_LOGGER:
+        logger = logger.parent
+    return logger is None or not logger.handlers
+
+
 def _name_the_task(record: logging.LogRecord) -> bool:
     """An outcome names its task in the message itself, because a user's own handler may show nothing else."""
     if (request := current_request.get()) is not None:
@@ -79,6 +86,9 @@ class LogSetup:
         root = logging.getLogger()
         if self.hijack_root or not root.handlers:
             root.handlers[:] = [self._handler()]
+            # Tasks' loggers get a handler of their own, which `after_setup_task_logger` can give another format.
+            logging.getLogger(_TASK_LOGGER).handlers[:] = [self._handler()]
+            root.handlers[0].addFilter(_is_not_a_task_loggers)
         root.setLevel(self.level)
         milestones.setLevel(min(self.level, logging.INFO))
         # At debug level py-amqp logs several lines a second, and pymongo every command.

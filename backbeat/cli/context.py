@@ -17,6 +17,14 @@ if TYPE_CHECKING:
     from backbeat.app.app import App
 
 
+_ABSENT_OPTIONS = {
+    "--statedb": "revocations survive a restart without it",
+    **dict.fromkeys(
+        ("-D", "--detach", "--uid", "--gid", "--umask", "--executable"), "leave that to a supervisor, such as systemd"
+    ),
+}
+
+
 @dataclass
 class Invocation:
     """The global options. The app is imported only when a command asks for it."""
@@ -91,6 +99,14 @@ class UserOptionsCommand(click.Command):
     def __init__(self, *args: Any, user_options: str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._keys = ("preload", user_options or "preload")
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if error.option_name not in _ABSENT_OPTIONS:
+                raise
+            ctx.fail(f"Backbeat has no {error.option_name}: {_ABSENT_OPTIONS[error.option_name]}.")
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         return [*super().get_params(ctx), *_user_options(ctx, *self._keys)]

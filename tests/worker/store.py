@@ -141,6 +141,9 @@ def refuse(self, how):
 
 @app.task
 def use_processes():
+    for _ in range(20):  # Each is told to end before it has had time to start.
+        process = multiprocessing.get_context("fork").Process(target=time.sleep, args=(300,))
+        process.start(), process.terminate(), process.join()
     with multiprocessing.Pool(2) as pool:
         return pool.map(abs, [-1, -2])
 

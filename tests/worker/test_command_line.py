@@ -31,6 +31,7 @@ APP = "from backbeat import App\napp = App('shop', %s)\n"
             'pip install "backbeat[redis]"',
         ),
         (APP % "", ["-P", "gevnt"], "Did you mean 'gevent'"),
+        (APP % "", ["--detach"], "such as systemd"),
         (APP % "", ["-l", "loud"], "not a log level"),
         (APP % "", ["-f", "/no/such/folder/log"], "Cannot write the log"),
         (APP % "", ["-X", "celery"], "excludes every queue"),
@@ -128,3 +129,24 @@ def test_worker_main_runs_a_script(project):
     )
     project.spawn(sys.executable, "shop.py").wait_for("ready.")
     assert project.load().one.delay().get(30) == 1
+
+
+def test_the_task_loggers_handler_can_be_given_a_format(project, shop):
+    extra = """
+import logging, shop
+from backbeat import signals
+from backbeat.utils.log import get_task_logger
+
+@signals.after_setup_task_logger.connect
+def reformat(logger, **_):
+    for handler in logger.handlers:
+        handler.setFormatter(logging.Formatter("MINE %(message)s"))
+
+@shop.app.task
+def say():
+    get_task_logger(__name__).warning("hello")
+"""
+    tasks = shop(extra=extra)
+    worker = project.worker()
+    tasks.app.send_task("extra.say").get(30)
+    assert [line for line in worker.log.splitlines() if "hello" in line] == ["MINE hello"]

@@ -27,6 +27,23 @@ def serve(runner: Runner, lifespan: Lifespan, orders: Any, reports: Any, tickets
     _Child(runner, lifespan, orders.fileno(), reports.fileno(), tickets.fileno()).serve()
 
 
+def _let_sigterm_end_forks() -> None:
+    """A task's forks must not inherit our handler. The signal is held until they drop it, or it would be lost."""
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+    def reset() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        unblock()
+
+    os.register_at_fork(
+        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]),
+        after_in_parent=unblock,
+        after_in_child=reset,
+    )
+
+
 class _Child(Guard):
     """Sends READY once, and then (report, whether it now retires) for each task.
 
@@ -49,7 +66,7 @@ class _Child(Guard):
     def serve(self) -> None:
         signal.signal(signal.SIGUSR1, self._on_soft_limit)
         signal.signal(signal.SIGTERM, self._on_term)
-        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        _let_sigterm_end_forks()
         self._runner.enter_process()
         try:
             self._send(READY)
