@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from backbeat.app.registry import shared_task
     from backbeat.app.task import Task
     from backbeat.canvas import Signature, chain, chord, group, signature
+    from backbeat.utils import uuid
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "group",
     "shared_task",
     "signature",
+    "uuid",
 ]
 
 _HOMES = {
@@ -35,6 +37,7 @@ _HOMES = {
     "current_app": "backbeat.app.current",
     "current_task": "backbeat.app.current",
     "shared_task": "backbeat.app.registry",
+    "uuid": "backbeat.utils",
     **dict.fromkeys(("Signature", "chain", "chord", "group", "signature"), "backbeat.canvas"),
 }
 

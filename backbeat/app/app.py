@@ -16,6 +16,7 @@ from backbeat.app.builtin import BUILT_IN, clean_backend
 from backbeat.app.current import get_current_task, set_current_app
 from backbeat.app.registry import BindingDecorator, Decorator, Registry
 from backbeat.app.sending import Sender
+from backbeat.conf.celery_names import without_app_keywords
 from backbeat.conf.settings import Layer, Settings
 from backbeat.exceptions import ImproperlyConfigured
 from backbeat.imports import resolve
@@ -51,6 +52,7 @@ class App(Sender):
         **settings: Any,
     ) -> None:
         super().__init__()
+        settings = without_app_keywords(settings)
         self.main = main
         self.module = finding.creating_module(self)
         self.embedded_path = finding.embedded_path(main, self.module, home)
@@ -118,6 +120,8 @@ class App(Sender):
     @property
     def current_task(self) -> "TaskType[..., Any] | None":
         return get_current_task()
+
+    current_worker_task = current_task
 
     @overload
     def task(self, function: Callable[P, R], /, **options: Any) -> "TaskType[P, R]": ...

@@ -67,7 +67,7 @@ class Run:
             with guard:
                 value = self.task(*self.request.args, **self.request.kwargs)
                 if type(value) is CoroutineType:
-                    from backbeat.app.awaiting import run_to_end
+                    from backbeat.awaiting import run_to_end
 
                     value = run_to_end(value)
         except BaseException as error:

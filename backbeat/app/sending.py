@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial, partialmethod
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from kombu import Producer
@@ -89,6 +90,11 @@ class Sender:
     def router(self) -> Router:
         return Router(self.conf)
 
+    @property
+    def amqp(self) -> Any:
+        """Of Celery's object, only `queues.select_add` and `queues.deselect`."""
+        return SimpleNamespace(queues=self.router)
+
     @cached_property
     def control(self) -> "Control":
         from backbeat.control.client import Control
@@ -148,6 +154,8 @@ class Sender:
         app = cast("App", self)
         if not app.finalized:
             app.finalize()
+        if task and "shadow" not in options and (shadow := task.shadow_name(args or (), kwargs or {}, options)):
+            options["shadow"] = shadow
         return compose(app, name, args, kwargs, task.sending_options() | options if task else options, task)
 
     def publish(

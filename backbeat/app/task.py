@@ -219,6 +219,25 @@ class Task(Generic[P, R]):
     def AsyncResult(self, task_id: str) -> "AsyncResult[R]":
         return self.app.AsyncResult(task_id)
 
+    def push_request(self, **fields: Any) -> None:
+        """For a unit test that calls `run`: until `pop_request`, `self.request` has these fields."""
+        request = Request({}, {})
+        vars(request).update({"called_directly": True, **fields}, task_object=self, outer=current_request.get())
+        current_request.set(request)
+
+    def pop_request(self) -> None:
+        if "outer" not in vars(self.request):
+            raise RuntimeError("pop_request has no push_request to undo.")
+        current_request.set(self.request.outer)
+
+    @classmethod
+    def on_bound(cls, app: "App") -> None:
+        """Runs when the task is added to an app."""
+
+    def shadow_name(self, args: Any, kwargs: Any, options: Mapping[str, Any]) -> str | None:
+        """Runs in the sender. The name that logs and monitors show for this call, if not the task's own."""
+        return None
+
     def before_start(self, task_id: str, args: Any, kwargs: Any) -> None:
         """Runs in the worker before the function. If it raises, the task fails."""
 

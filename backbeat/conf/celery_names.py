@@ -1,5 +1,9 @@
 """Celery's settings that Backbeat does not declare: older spellings, and those with no effect here."""
 
+from typing import Any
+
+from backbeat.exceptions import ImproperlyConfigured
+
 _RENAMED = {
     "celery_acks_late": "task_acks_late",
     "celery_always_eager": "task_always_eager",
@@ -48,6 +52,18 @@ _SECTIONS_WITHOUT_EFFECT = (
     "arangodb_ azureblockblob_ cache_ cassandra_ cosmosdbsql_ couchbase_ database_ elasticsearch_ gcs_ "
     "mongodb_ redbeat_ s3_ security_"
 )
+#: Keywords of `Celery(...)` that are not settings, each with the value that means what Backbeat does anyway.
+_APP_KEYWORDS = {"strict_typing": True, "autofinalize": True} | dict.fromkeys(
+    ("fixups", "loader", "amqp", "events", "log", "control", "tasks", "changes")
+)
+
+
+def without_app_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
+    for name in keywords.keys() & _APP_KEYWORDS.keys():
+        if keywords[name] != _APP_KEYWORDS[name]:
+            hint = "Give typing=False to the tasks instead." if name == "strict_typing" else "Remove it."
+            raise ImproperlyConfigured(f"Backbeat does not support Celery's App({name}=...). {hint}")
+    return {name: value for name, value in keywords.items() if name not in _APP_KEYWORDS}
 
 
 def modern(name: str) -> str:

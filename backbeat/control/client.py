@@ -73,6 +73,7 @@ class Control:
     ) -> Replies:
         """Keep one task, or several, from starting. With `terminate`, also end those that are running."""
         arguments = {"task_id": task_ids(task_id), "terminate": terminate, "signal": to_signal(signal).name}
+        self.mailbox.require_broadcast()
         if not destination and not options.get("pattern"):
             self.record_revoked(task_ids(task_id))  # So that it holds even if no worker is up.
         return self.broadcast("revoke", arguments, destination, **options)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from kombu import Consumer, Exchange, Producer, Queue
 from kombu.exceptions import EncodeError, OperationalError
 
+from backbeat.brokers.broker import Broker
 from backbeat.brokers.driver import Driver
 from backbeat.exceptions import ImproperlyConfigured
 from backbeat.protocol import bodies
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
     from backbeat.app.app import App
 
 _UNUSED_QUEUE_LIFE, _MESSAGE_LIFE = 10, 300
+
+
+def can_broadcast(broker: Broker) -> bool:
+    # kombu's MongoDB transport claims to, but a listener that starts before the first broadcast never hears one.
+    return broker.has_fanout and broker.kind != "mongodb"
 
 
 class Mailbox:
@@ -36,14 +42,14 @@ class Mailbox:
         return _temporary_queue(f"{node}.{own}{self._commands.name}", self._commands, "")
 
     def cast(self, command: Mapping[str, Any]) -> None:
-        self._require_fanout()
+        self.require_broadcast()
         self._app.broker.use(lambda driver: self._send(driver, command, 0))
 
     def call(
         self, command: Mapping[str, Any], timeout: float, limit: int | None, callback: Callable[[Any], object] | None
     ) -> list[dict[str, Any]]:
         """The replies that come within `timeout`, or the first `limit` of them."""
-        self._require_fanout()
+        self.require_broadcast()
         broker, ticket = self._app.broker, new_id()
         queue = _temporary_queue(f"{ticket}.{self._replies.name}", self._replies, ticket)
         replies: list[dict[str, Any]] = []
@@ -103,8 +109,8 @@ class Mailbox:
         producer = Producer(driver.channel, self._commands, serializer=self._serializer, auto_declare=False)
         producer.publish(command, headers={"clock": self._app.clock.forward(), "expires": expires})
 
-    def _require_fanout(self) -> None:
-        if not (broker := self._app.broker).has_fanout:
+    def require_broadcast(self) -> None:
+        if not can_broadcast(broker := self._app.broker):
             raise ImproperlyConfigured(
                 f"The {broker.kind} transport cannot broadcast, so it has no remote control. "
                 "Use Redis, RabbitMQ or the embedded broker."

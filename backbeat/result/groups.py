@@ -34,6 +34,7 @@ class ResultSet:
         interval: float | None = None,
         callback: Callable[[str, Any], object] | None = None,
         *,
+        no_ack: bool = True,
         on_message: Callable[[Meta], object] | None = None,
         disable_sync_subtasks: bool = True,
     ) -> list[Any]:
@@ -143,6 +144,8 @@ class GroupResult(ResultSet):
     def as_tuple(self) -> tuple[Any, Any]:
         parent = None if self.parent is None else self.parent.as_tuple()
         return (self.id, parent), [each.as_tuple() for each in self.results]
+
+    __json__ = as_tuple
 
     def __bool__(self) -> bool:
         return True

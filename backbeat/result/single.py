@@ -54,12 +54,14 @@ class AsyncResult(Generic[R]):
         interval: float | None = None,
         *,
         on_message: Callable[[Meta], object] | None = None,
+        no_ack: bool = True,
         follow_parents: bool = True,
         disable_sync_subtasks: bool = True,
     ) -> R:
         """Wait for the task, and return its value or raise its exception.
 
-        Raises TimeoutError after `timeout`. `interval` is an upper bound that every backend beats.
+        Raises TimeoutError after `timeout`. `interval` is an upper bound that every backend beats,
+        and `no_ack` means nothing, because no backend acknowledges results.
         """
         if self._final is None and not self.ignored:
             if disable_sync_subtasks:
@@ -203,6 +205,8 @@ class AsyncResult(Generic[R]):
     def as_tuple(self) -> tuple[Any, Any]:
         """Plain data, for `result_from_tuple`."""
         return (self.id, None if self.parent is None else self.parent.as_tuple()), None
+
+    __json__ = as_tuple  # So that a task can return a result.
 
     def __eq__(self, other: object) -> bool:
         return self.id == (other.id if isinstance(other, AsyncResult) else other)

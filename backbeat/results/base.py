@@ -98,8 +98,17 @@ class Backend(ABC):
     def store_meta(self, meta: Meta, request: "Request | None") -> None:
         self.put(KEY_PREFIX + meta["task_id"], self.encode(meta))
 
+    def mark_as_done(self, task_id: str, result: Any, request: "Request | None" = None) -> None:
+        self.store_result(task_id, result, states.SUCCESS, None, request)
+
+    def mark_as_failure(
+        self, task_id: str, exc: BaseException, traceback: str | None = None, request: "Request | None" = None
+    ) -> None:
+        self.store_result(task_id, exc, states.FAILURE, traceback, request)
+
     def mark_as_revoked(self, task_ids: Sequence[str]) -> None:
         """Tell callers now about tasks that may wait in the broker for long. One that has begun keeps its state."""
+        task_ids = [task_ids] if isinstance(task_ids, str) else task_ids
         for known in self.get_task_metas(task_ids) if self.is_shared else ():
             if known["status"] in (states.PENDING, states.RETRY):
                 meta = _new_meta(known["task_id"], TaskRevokedError("revoked"), states.REVOKED, None)

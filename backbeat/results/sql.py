@@ -43,7 +43,7 @@ class SqlBackend(Backend):
         for start in range(0, len(keys), ROWS_AT_ONCE):
             some = keys[start : start + ROWS_AT_ONCE]
             sql = "SELECT key, value FROM {results} WHERE (expires IS NULL OR expires > {now}) AND key IN "
-            found.update(self.query(f"{sql}({','.join('?' * len(some))})", some))
+            found.update(self.query(f"{sql}({_places(some)})", some))
         return [found.get(key) for key in keys]
 
     def delete(self, key: str) -> None:
@@ -62,17 +62,18 @@ class SqlBackend(Backend):
     def count_member(self, group_id: str, task_id: str, index: int | None, entry: bytes) -> Tally | list[bytes]:
         def count(query: Query) -> Tally | list[bytes]:
             # This first write locks the chord's row, so its members are counted one at a time.
-            sql = "UPDATE {chords} SET expires = {now} + ? WHERE id = ? AND done = 0 RETURNING missing"
-            if not (rows := query(sql, (self.chord_life, group_id))):
+            query("UPDATE {chords} SET expires = {now} + ? WHERE id = ?", (self.chord_life, group_id))
+            sql = "SELECT missing, claimed_until > {now} FROM {chords} WHERE id = ? AND done = 0"
+            if not (rows := query(sql, (group_id,))):
                 return Tally.NOTHING_TO_DO
-            sql = "INSERT INTO {members} VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING 1"
-            if query(sql, (group_id, task_id, index or 0, entry)):
-                rows = query("UPDATE {chords} SET missing = missing - 1 WHERE id = ? RETURNING missing", (group_id,))
-            if rows[0][0] > 0:
-                return Tally.NOTHING_TO_DO
-            sql = "UPDATE {chords} SET claimed_until = {now} + ? WHERE id = ? AND claimed_until <= {now} RETURNING 1"
-            if not query(sql, (CLAIM_SECONDS, group_id)):
-                return Tally.CLAIMED
+            missing, is_claimed = rows[0]
+            if not query("SELECT 1 FROM {members} WHERE chord = ? AND task_id = ?", (group_id, task_id)):
+                missing -= 1
+                query("INSERT INTO {members} VALUES (?, ?, ?, ?)", (group_id, task_id, index or 0, entry))
+                query("UPDATE {chords} SET missing = ? WHERE id = ?", (missing, group_id))
+            if missing > 0 or is_claimed:
+                return Tally.CLAIMED if is_claimed else Tally.NOTHING_TO_DO
+            query("UPDATE {chords} SET claimed_until = {now} + ? WHERE id = ?", (CLAIM_SECONDS, group_id))
             return [row[0] for row in query("SELECT entry FROM {members} WHERE chord = ? ORDER BY place", (group_id,))]
 
         return self.transact(count)
@@ -92,11 +93,16 @@ class SqlBackend(Backend):
         """Delete some expired rows, and count them."""
 
         def delete(query: Query) -> int:
-            expired = f"WHERE expires <= {{now}} LIMIT {ROWS_AT_ONCE}{{skip_locked}}) RETURNING "
-            chords = query("DELETE FROM {chords} WHERE id IN (SELECT id FROM {chords} " + expired + "id, done")
-            for group_id in (group_id for group_id, done in chords if not done):
-                query("DELETE FROM {members} WHERE chord = ?", (group_id,))
-            results = query("DELETE FROM {results} WHERE key IN (SELECT key FROM {results} " + expired + "1")
+            expired = f"WHERE expires <= {{now}} LIMIT {ROWS_AT_ONCE}{{skip_locked}}"
+            chords = [row[0] for row in query("SELECT id FROM {chords} " + expired)]
+            results = [row[0] for row in query("SELECT key FROM {results} " + expired)]
+            for rows, keys in (
+                ("{members} WHERE chord", chords),
+                ("{chords} WHERE id", chords),
+                ("{results} WHERE key", results),
+            ):
+                if keys:
+                    query(f"DELETE FROM {rows} IN ({_places(keys)})", keys)
             return len(chords) + len(results)
 
         return self.transact(delete)
@@ -105,3 +111,7 @@ class SqlBackend(Backend):
         self._writes += 1
         if self._writes % _WRITES_BETWEEN_SWEEPS == 0:
             self.sweep()
+
+
+def _places(values: Sequence[Any]) -> str:
+    return ",".join("?" * len(values))

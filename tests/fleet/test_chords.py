@@ -107,6 +107,10 @@ def test_results_expire_and_a_late_revocation_changes_none(fleet):
         app.backend.store_result("brief", 1, "SUCCESS")
         wait_until(lambda: app.AsyncResult("brief").state == "PENDING")
         app.backend.cleanup()
+        assert (
+            app.backend.supports_autoexpire
+            or app.backend.query("SELECT 1 FROM {results} WHERE key LIKE ?", ["%brief"]) == []
+        )
         assert app.AsyncResult("done").result == 1
 
 

@@ -30,7 +30,7 @@ def test_a_later_worker_knows_what_was_revoked(fleet, book):
 
     shop.note.apply_async(("wanted", book), queue="later")
     second = fleet.join("backbeat", "-P", "solo", "-Q", "celery,later", name="second")
-    second.wait_for(f"[{only_a_worker_heard.id}]: revoked")
+    second.wait_for(f"[{only_a_worker_heard.id}] revoked")
     assert fleet.notes(book, 1) == ["wanted"]
 
 

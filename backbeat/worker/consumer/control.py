@@ -7,6 +7,7 @@ import kombu
 from kombu.exceptions import OperationalError
 
 from backbeat.bootsteps import ConsumerStep
+from backbeat.control.mailbox import can_broadcast
 from backbeat.worker.consumer.connection import Connection
 from backbeat.worker.consumer.tasks import Tasks
 from backbeat.worker.control.panel import State, answer
@@ -27,13 +28,13 @@ class Control(ConsumerStep["Consumer"]):
     conditional = True
 
     def include_if(self, consumer: "Consumer") -> bool:
-        return self.enabled and consumer.app.conf.worker_enable_remote_control and consumer.app.broker.has_fanout
+        return self.enabled and consumer.app.conf.worker_enable_remote_control and can_broadcast(consumer.app.broker)
 
     def reason(self, consumer: "Consumer") -> str:
         broker = consumer.app.broker
         if not consumer.app.conf.worker_enable_remote_control:
             return "worker_enable_remote_control is off"
-        return f"the {broker.kind} transport {'can' if broker.has_fanout else 'cannot'} broadcast"
+        return f"the {broker.kind} transport {'can' if can_broadcast(broker) else 'cannot'} broadcast"
 
     def create(self, consumer: "Consumer") -> None:
         self._mailbox = consumer.app.control.mailbox
