@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from backbeat import exceptions
 from backbeat.beat import runs
 from backbeat.beat.book import Book, Conflict
 from backbeat.beat.instants import SECOND, instant_of, span
@@ -15,7 +16,6 @@ from backbeat.beat.records import Job, Run
 from backbeat.beat.stores import files
 from backbeat.beat.stores.location import Location, locate_shared, namespace_of
 from backbeat.clock import SYSTEM_CLOCK, Clock
-from backbeat.exceptions import TaskRevokedError
 from backbeat.storage import sqlite
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class RunLedger:
                 return  # A copy of the message was handed back, while the run goes on elsewhere.
             plan = Plan(book.app_name, jobs.get(run.job), now)
             reason = None if outcome == "succeeded" else _in_words(error)
-            runs.end(plan, run, outcome, reason, back_in, was_stopped=isinstance(error, TaskRevokedError))
+            runs.end(plan, run, outcome, reason, back_in, _cause_of(error) if outcome == "failed" else "own")
             book.commit(plan)
 
         self._with_book(task_id, headers, attempt)
@@ -159,6 +159,17 @@ def _was_finished(job: Job, headers: Headers) -> bool:
     except (KeyError, TypeError, ValueError):
         return False
     return job.finished is not None and job.finished[0] <= slot <= job.finished[1]
+
+
+def _cause_of(error: object) -> runs.Cause:
+    parking = (exceptions.WorkerLostError, exceptions.NotRegistered, exceptions.InvalidTaskError, exceptions.Reject)
+    return (
+        "stopped"
+        if isinstance(error, exceptions.TaskRevokedError)
+        else "parked"
+        if isinstance(error, parking)
+        else "own"
+    )
 
 
 def _seconds_until(when: object) -> float:

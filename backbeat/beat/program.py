@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import backbeat
 from backbeat import processes, urls
 from backbeat.beat import banner
+from backbeat.beat.lookup import scheduler_class
+from backbeat.beat.persistent import PersistentScheduler
 from backbeat.beat.service import Service
 from backbeat.conf.settings import Layer
 from backbeat.logs import milestones
@@ -78,6 +80,8 @@ class Beat:
 
     def banner(self) -> str:
         lines = [f"app: {self.app.main}", f"broker: {urls.mask(self.app.broker_url)}", *banner.describe(self.app)]
+        if not issubclass(scheduler_class(self.app.conf.beat_scheduler), PersistentScheduler):
+            lines += [line.strip() for line in self.Service(self.app).get_scheduler(lazy=True).info.splitlines()]
         return "\n  ".join([f"backbeat beat {backbeat.__version__}", *lines])
 
 

@@ -5,10 +5,12 @@ from typing import Literal, NamedTuple
 
 from backbeat.beat.instants import SECOND
 from backbeat.beat.plan import OUTBOX_LEASE, Notice, Plan
-from backbeat.beat.records import Run
+from backbeat.beat.records import Run, Stage
 
 Verdict = Literal["run", "done", "later"]
 Ending = Literal["succeeded", "failed", "retry", "lost"]
+#: Why a run failed: its own error; a worker ended it; or it became a dead letter, which a person may send again.
+Cause = Literal["own", "stopped", "parked"]
 
 _LEAST_TRIES = 3
 _LONGEST_REASON = 500
@@ -127,8 +129,8 @@ def renew(plan: Plan, run: Run, worker: str, lease: int) -> None:
         plan.put(run)
 
 
-def end(plan: Plan, run: Run, ending: Ending, error: str | None, back_in: int, was_stopped: bool) -> None:
-    """`back_in` is how long a run that is not over will be out of its queue; `was_stopped`, that a worker ended it."""
+def end(plan: Plan, run: Run, ending: Ending, error: str | None, back_in: int, cause: Cause) -> None:
+    """`back_in` is how long a run that is not over will be out of its queue."""
     if run.stage == "closed":
         return
     run.token = None
@@ -140,9 +142,10 @@ def end(plan: Plan, run: Run, ending: Ending, error: str | None, back_in: int, w
         run.wake, run.absences, run.overdue = run.ready_at + SECOND, 0, False
         plan.put(run)
         return
-    replaced = run.replaced and (goes_on or was_stopped)
+    replaced = run.replaced and (goes_on or cause == "stopped")
     run.finished_at = plan.now
-    plan.settle(run, "closed", "succeeded" if succeeded else "failed", _REPLACED if replaced else error)
+    stage: Stage = "lost" if cause == "parked" and not replaced else "closed"
+    plan.settle(run, stage, "succeeded" if succeeded else "failed", _REPLACED if replaced else error)
     if plan.job is None:
         return
     job = plan.edit()

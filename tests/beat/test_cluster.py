@@ -90,6 +90,19 @@ def test_two_workers_keep_a_fixed_delays_rest_and_never_overlap_a_skip_job(proje
     assert {"skipped", "succeeded"} <= {row.outcome for row in rows}
 
 
+def test_a_parked_run_runs_when_its_dead_letter_is_retried(project):
+    write_shop(project, job={"task": "shop.fragile", "fixed_rate": "1h"})
+    fragile = "@app.task\ndef fragile():\n    os.path.exists('fixed') or os._exit(1)\n"
+    project.write("shop.py", (project.path / "shop.py").read_text() + fragile)
+    project.worker("-B", "-c", "1", env={"BACKBEAT_TASK_MAX_DELIVERIES": 1})
+    app = project.load().app
+    (letter,) = wait_until(app.dead_letters.list)
+    assert app.schedule.history("job")[0].outcome == "failed"
+    project.write("fixed", "")
+    app.dead_letters.retry(letter.id)
+    wait_until(lambda: app.schedule.history("job")[0].outcome == "succeeded")
+
+
 def test_replace_ends_the_earlier_run(project):
     write_shop(project, job={"fixed_rate": 1, "overlap": "replace", "args": [600]})
     project.worker("-B", "-c", "2")

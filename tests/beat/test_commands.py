@@ -27,6 +27,8 @@ def test_beat_has_a_banner_a_title_and_a_pid_file_and_saves_on_a_signal(project,
         from backbeat.beat import Scheduler
 
         class Saving(Scheduler):
+            info = "  kept in my head"
+
             def close(self):
                 print("saved", self.sync_every_tasks, self.max_interval, socket.getdefaulttimeout())
         """,
@@ -34,7 +36,7 @@ def test_beat_has_a_banner_a_title_and_a_pid_file_and_saves_on_a_signal(project,
     pid_file = project.write("beat.pid", "4194000\n")
     flags = ("-S", "saving:Saving", "--max-interval", "1h", "--pidfile", "beat.pid", "--", "beat.sync_every=1")
     beat = start_beat(project, *flags)
-    assert "job job: " in beat.log and "04:00" in beat.log
+    assert "job job: " in beat.log and "04:00" in beat.log and "kept in my head" in beat.log
     assert (int(pid_file.read_text()), psutil.Process(beat.pid).cmdline()[0]) == (beat.pid, "backbeat beat: shop")
     refused = project.run("-A", "shop", "beat", *flags)
     assert (refused.returncode, f"names process {beat.pid}" in refused.stderr) == (2, True)
