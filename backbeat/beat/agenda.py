@@ -25,7 +25,8 @@ class Lookout:
         if isinstance(schedule, Entries):
             changed, self._stamp, self._seen = self._stamp != schedule.stamp(), schedule.stamp(), None
             return changed
-        if self._seen is not None and equal(self._seen, schedule):
+        # Asked even the first time: a subclass may clear a flag of its own there, which must not fire after a send.
+        if equal(self._seen, schedule) and self._seen is not None:
             return False
         self._stamp, self._seen = None, {name: copy(entry) for name, entry in schedule.items()}
         return True

@@ -27,11 +27,20 @@ def choose(book: Book, plan: Plan, table: Timetable, first: int, last: int, forc
         )
     if found and job.next is not None and job.next <= found[-1]:
         # Beat has not got this far, and must not send these slots as well.
-        outcome, reason = ("missed", "no beat was alive") if job.paused_at is None else ("skipped", PAUSED)
-        slots.pass_until(plan, table, found[0] - 1, outcome, reason)
+        _account_for_earlier(plan, table, job.next, found[0] - 1)
         job.move_to(table.after(found[-1]))
     settled = {key for key, run in sent.items() if run.outcome == "succeeded" or run.stage not in ("lost", "closed")}
     return {slot: key in sent or slot in doubtful for slot, key in ids.items() if key not in settled}
+
+
+def _account_for_earlier(plan: Plan, table: Timetable, first: int, last: int) -> None:
+    job = plan.edit()
+    if job.paused_at is not None:
+        slots.pass_until(plan, table, last, "skipped", PAUSED)
+        return
+    keep_from = table.first_of_last(slots.MOST_OWED, first, last) if job.definition.missed == "all" else last + 1
+    slots.pass_until(plan, table, keep_from - 1, "missed", "no beat was alive")
+    job.backlog += [(slot, False) for slot in table.between(keep_from, last)]
 
 
 def _beyond_history(book: Book, job: Job, unrecorded: list[int]) -> set[int]:

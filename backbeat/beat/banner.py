@@ -4,8 +4,8 @@ import os
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from backbeat.beat.declare import jobs_in_code, read_entry
-from backbeat.beat.entry import ScheduleEntry
+from backbeat.beat import checks
+from backbeat.beat.declare import jobs_in_code
 from backbeat.beat.lookup import scheduler_class
 from backbeat.beat.stores.location import Location, locate
 from backbeat.exceptions import ImproperlyConfigured
@@ -59,16 +59,18 @@ def warning_about(location: Location) -> str | None:
 
 def job_lines(app: "App") -> list[str]:
     jobs = jobs_in_code(app)
-    lines = [f"job {name}: {_in_words(name, written)}" for name, written in islice(jobs.items(), _MOST_JOBS_SHOWN)]
+    lines = [f"job {name}: {_in_words(app, name, written)}" for name, written in islice(jobs.items(), _MOST_JOBS_SHOWN)]
     if len(jobs) > _MOST_JOBS_SHOWN:
         lines.append(f"and {len(jobs) - _MOST_JOBS_SHOWN} more jobs: see `backbeat schedule list`")
     return lines or ["no jobs in the code"]
 
 
-def _in_words(name: str, written: Any) -> str:
+def _in_words(app: "App", name: str, written: Any) -> str:
     try:
-        fields = dict(written) if isinstance(written, ScheduleEntry) else read_entry(name, written)
-        return "turned off" if fields is None else str(fields["schedule"].describe())
+        if (entry := checks.make_entry(app, name, written)) is None:
+            return "turned off"
+        checks.check_sendable(app, entry)
+        return str(entry.schedule.describe())
     except Exception:
         return "FAULTY, and will not run (the log says why)"
 

@@ -69,6 +69,16 @@ def check_sendable(app: "App", entry: ScheduleEntry) -> None:
         raise refusal(entry.name, f"it cannot be sent: {error}") from None
 
 
+def fault_of(app: "App", name: str, written: Any) -> str | None:
+    """What keeps an entry from running, if anything does."""
+    try:
+        if (entry := make_entry(app, name, written)) is not None:
+            check_sendable(app, entry)
+    except ImproperlyConfigured as error:
+        return str(error)
+    return None
+
+
 def sound_entries(
     app: "App", written: Mapping[str, Any], make: Callable[[str, Any], ScheduleEntry | None]
 ) -> dict[str, ScheduleEntry]:

@@ -98,7 +98,7 @@ class LiveSchedule(Overview):
 
     def pause(self, name: str, reason: str | None = None) -> None:
         """Send no more of a job's slots until it is resumed. A run that has been sent goes ahead."""
-        self._edit(name, lambda plan, job: plan.pause(reason and storable(reason)))
+        self._edit(name, lambda plan, job: plan.pause(storable(str(reason)) if reason else None))
 
     def resume(self, name: str) -> None:
         """Let a job go on from its next slot. Those that passed meanwhile are recorded as skipped."""
@@ -115,6 +115,8 @@ class LiveSchedule(Overview):
 
     def set_last_run(self, name: str, when: date | str, runs: int = 0) -> bool:
         """Let a job go on from a run that another scheduler made. False if it has run since, and is left alone."""
+        if type(runs) is not int or not 0 <= runs < 2**53:
+            raise refusal(name, f"runs must be a whole number, not {runs!r:.40}")
         was_set = False
 
         def edit(plan: Plan, job: Job) -> None:
@@ -242,6 +244,8 @@ class LiveSchedule(Overview):
             raise refusal(name, "a live job cannot be turned off with '-'; pause it")
         if written.keys() & {"last_run_at", "total_run_count", "name"}:
             raise refusal(name, "a live job's run state is the store's, and cannot be given")
+        if "task_id" in entry.options:
+            raise refusal(name, "task_id cannot be given, as each slot has an id of its own")
         if entry.task not in app.tasks:
             app.import_modules()
             app.finalize()

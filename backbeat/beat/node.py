@@ -81,6 +81,8 @@ class Node:
         """Make these the code's schedule. The store learns of it at the next turn."""
         for fault in self.code.take(entries):
             logger.error("%s It will not run; the other jobs will.", fault)
+        for name in [name for name, entry in entries.items() if "task_id" in (entry.options or {})][:1]:
+            logger.warning("The option task_id of the job %r has no effect: each slot has an id of its own.", name)
         self._life_sign_at = None
 
     def turn(self) -> float:

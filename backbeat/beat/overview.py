@@ -68,7 +68,14 @@ class Overview:
 
     def why(self, name: str) -> str:
         """What has become of the job, and when it runs next, in a sentence."""
-        now, job = self._job(name)
+        try:
+            now, job = self._job(name)
+        except UnknownJob:
+            if (written := jobs_in_code(self._app).get(name)) is None:
+                raise
+            if fault := checks.fault_of(self._app, name, written):
+                return f"{name} cannot be scheduled. {fault}"
+            return f"{name} is turned off, or is not in the version of the code that is in force."
         code = self._code_for(job)
         active = [*self._book.read(runs=job.active).runs.values()]
         recent, beats = self._book.history(name, 0, 2), [*self._book.scan(Presence)]

@@ -50,7 +50,10 @@ class PersistentScheduler(Scheduler):
     def _node(self) -> Node:
         if warning := banner.warning_about(self._location):
             logger.warning("%s", warning)
-        if unused := self._overridden(_TIMING_HOOKS):
+        unused = self._overridden(_TIMING_HOOKS)
+        if self.Entry.is_due is not ScheduleEntry.is_due:
+            unused.append("Entry.is_due")
+        if unused:
             logger.warning(
                 "%s overrides %s, but here the store says what is due. Extend Scheduler, or write a schedule.",
                 type(self).__name__,

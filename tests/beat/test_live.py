@@ -5,6 +5,7 @@ from datetime import date, timedelta
 import pytest
 
 from backbeat.beat import BeatLazyFunc
+from backbeat.beat.banner import describe
 from backbeat.beat.stores.location import locate
 from backbeat.exceptions import ImproperlyConfigured
 from backbeat.schedules import crontab
@@ -148,6 +149,22 @@ def test_a_new_expression_or_period_keeps_the_rest_of_the_schedule(world):
     words = world.live.change("a", cron="0 7 * * *").schedule
     assert ("Europe/Berlin" in words, "does not run" in words, "twice" in words) == (True, True, False)
     assert world.live.change("b", fixed_rate=20, jitter=None).next == START + timedelta(hours=1)
+
+
+def test_a_backfill_keeps_the_earlier_slots_that_missed_all_owes(world):
+    world.start_one(cron="0 * * * *", missed="all")
+    world.stop()
+    world.clock.advance(3.5 * HOUR)
+    world.live.backfill("job", START + timedelta(hours=3), date(2027, 1, 4))
+    world.start_one(cron="0 * * * *", missed="all")
+    assert seconds(world.take()) == [HOUR, 2 * HOUR, 3 * HOUR]
+
+
+def test_why_and_the_banner_name_a_faulty_entry(world):
+    world.start({"misspelt": {"schedule": 1, "kwarg": {}}, "unsendable": {"schedule": 1, "args": [object()]}})
+    assert "cannot be scheduled" in world.live.why("misspelt") and "'kwargs'" in world.live.why("misspelt")
+    assert "cannot be sent" in world.live.why("unsendable")
+    assert sum("FAULTY" in line for line in describe(world.app)) == 2
 
 
 def test_beat_does_not_repeat_what_was_backfilled_while_it_was_away(world):

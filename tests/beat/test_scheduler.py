@@ -141,6 +141,37 @@ def test_a_subclass_of_the_entry_may_take_keys_of_its_own(world):
     assert (seconds(world.take()), len(world.beats[0].schedule)) == ([2, 4], 2)
 
 
+def test_a_subclass_that_invalidates_its_heap_at_set_up_sends_an_overdue_job_once(world):
+    class Database(Scheduler):
+        schedule = property(lambda self: self.entries)
+
+        def setup_schedule(self):
+            self.entries = {"a": ScheduleEntry("a", "work", START - timedelta(hours=1), 1, 60, app=self.app)}
+            self.invalidated = True
+
+        def schedules_equal(self, *schedules):
+            was_invalidated, self.invalidated = self.invalidated, False
+            return not was_invalidated and super().schedules_equal(*schedules)
+
+        def reserve(self, entry):
+            return next(entry)
+
+    world.start({}, Database)
+    assert len(world.take()) == 1
+
+
+def test_what_the_default_scheduler_cannot_honour_is_named(world, caplog):
+    class Switched(ScheduleEntry):
+        def is_due(self):
+            return False, 5
+
+    class Switching(PersistentScheduler):
+        Entry = Switched
+
+    world.start({"job": {"schedule": 1, "options": {"task_id": "x"}}}, Switching)
+    assert ("overrides Entry.is_due" in caplog.text, "task_id of the job 'job'" in caplog.text) == (True, True)
+
+
 def test_an_idle_tick_asks_one_entry_however_many_there_are(world):
     asked = []
 
