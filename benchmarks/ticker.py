@@ -46,6 +46,9 @@ def all_due(module, jobs):
     client.delete("celery")
     started = time.perf_counter()
     tick_until(scheduler, jobs, PATIENCE)
+    if not queued():  # RedBeat's first tick only reads the entries.
+        started = time.perf_counter()
+        tick_until(scheduler, jobs, PATIENCE)
     seconds, sent = time.perf_counter() - started, queued()
     if not sent:
         raise SystemExit(f"Nothing was sent in {seconds:.1f} s.")

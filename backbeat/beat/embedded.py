@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from backbeat import processes
-from backbeat.beat.service import Service
+from backbeat.beat.service import TIME_TO_LOAD, Service
 from backbeat.exceptions import BackbeatError
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class EmbeddedService:
         from billiard.sharedctypes import RawValue
 
         # The monotonic clock is the machine's, so the child's readings mean the same here.
-        self._progress_at = RawValue("d", time.monotonic())
+        self._progress_at = RawValue("d", time.monotonic() + TIME_TO_LOAD)
         self._runner = processes.start_process(_run_as_process, (self.service, self._progress_at), name="Beat")
 
     def stop(self) -> None:
@@ -83,7 +83,7 @@ class EmbeddedService:
         """How long ago beat last showed that it is not stuck."""
         if self._progress_at is None:
             return self.service.seconds_since_tick()
-        return time.monotonic() - float(self._progress_at.value)
+        return max(time.monotonic() - float(self._progress_at.value), 0)
 
     def _signal(self, number: int) -> None:
         with suppress(ProcessLookupError):

@@ -22,6 +22,8 @@ logger = logging.getLogger("backbeat.beat")
 #: A sleep is taken in parts of this many seconds, between which the wall clock is compared with real time.
 _NAP = 0.5
 _CLOCK_STEP = 0.25
+#: Loading a hundred thousand jobs takes a while, and must not look like being stuck.
+TIME_TO_LOAD = 120.0
 
 
 class Service:
@@ -46,7 +48,7 @@ class Service:
         #: Called whenever the loop shows that it is not stuck.
         self.on_progress: Callable[[], object] = self._note_progress
         self._clock = clock
-        self._progress_at = clock.monotonic()
+        self._progress_at = clock.monotonic() + TIME_TO_LOAD
         self._stopping = False
         self._bell: Bell | None = None
         self._idle = threading.Event()
@@ -78,6 +80,7 @@ class Service:
         self._bell = bell = Bell()
         try:
             scheduler = self.scheduler
+            self.on_progress()
             logger.info("Beat is running.")
             signals.beat_init.send(self)
             if embedded_process:
@@ -113,7 +116,7 @@ class Service:
 
     def seconds_since_tick(self) -> float:
         """How long ago the loop last showed that it is not stuck. A long sleep does not count."""
-        return self._clock.monotonic() - self._progress_at
+        return max(self._clock.monotonic() - self._progress_at, 0)
 
     def _note_progress(self) -> None:
         self._progress_at = self._clock.monotonic()

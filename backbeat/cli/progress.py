@@ -1,8 +1,10 @@
 """Showing that a long command is getting on."""
 
 import sys
+import threading
 import time
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import click
@@ -24,3 +26,25 @@ def with_progress(items: Collection[T], label: str) -> Iterator[T]:
                 for later in rest:
                     yield later
                     bar.update(1)
+
+
+@contextmanager
+def counting_seconds(label: str) -> Iterator[None]:
+    """For work that has no items to count: after a second, a running clock on a terminal, or else one line."""
+    done, on_terminal = threading.Event(), sys.stderr.isatty()
+
+    def show() -> None:
+        seconds = 0
+        while not done.wait(_QUIET_AT_FIRST) and (on_terminal or not seconds):
+            seconds += 1
+            click.echo(f"\r{label}... {seconds}s" if on_terminal else f"{label}...\n", nl=False, err=True)
+        if seconds and on_terminal:
+            click.echo(err=True)
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -11,6 +11,7 @@ import click
 from backbeat.cli.context import give, pass_app
 from backbeat.cli.output import json_option, print_json, print_table, printable
 from backbeat.cli.params import JSON_LIST, JSON_OBJECT
+from backbeat.cli.progress import counting_seconds
 from backbeat.imports import resolve
 
 if TYPE_CHECKING:
@@ -111,7 +112,8 @@ def list_jobs(live: "LiveSchedule", search: str, as_json: bool) -> None:
 @json_option
 def simulate(live: "LiveSchedule", start: str, end: str, as_json: bool) -> None:
     """Show every slot in a span of time, sending nothing."""
-    slots = live.simulate(start, end)
+    with counting_seconds("Working out the slots"):
+        slots = live.simulate(start, end)
     if as_json:
         print_json([{"job": job, "slot": slot} for job, slot in slots])
     elif slots:
@@ -192,7 +194,8 @@ def backfill(
     ends = [each for each in (start, *span, end) if each]
     if len(ends) != 2:
         raise click.UsageError("Give the span as --from ISO --to ISO.")
-    task_ids = live.backfill(name, ends[0], ends[1], force)
+    with counting_seconds("Backfilling"):
+        task_ids = live.backfill(name, ends[0], ends[1], force)
     if as_json:
         print_json(task_ids)
     else:

@@ -9,6 +9,7 @@ from backbeat import states
 from backbeat.cli.context import UserOptionsCommand, invocation, pass_app
 from backbeat.cli.output import json_option, print_json
 from backbeat.cli.params import DURATION, JSON_LIST, JSON_OBJECT
+from backbeat.cli.progress import counting_seconds
 from backbeat.conf import kinds
 from backbeat.exceptions import ImproperlyConfigured, QueueNotFound
 from backbeat.imports import did_you_mean
@@ -82,5 +83,6 @@ def purge(app: "App", force: bool, queues: str, exclude_queues: str, as_json: bo
     names = ", ".join(queue.name for queue in chosen)
     if not force:
         click.confirm(f"Delete every task that waits on {names}? This cannot be undone.", abort=True, err=True)
-    removed = app.broker.use(lambda driver: {queue.name: driver.purge(queue) for queue in chosen})
+    with counting_seconds("Purging"):
+        removed = app.broker.use(lambda driver: {queue.name: driver.purge(queue) for queue in chosen})
     print_json(removed) if as_json else click.echo(f"Purged {sum(removed.values())} messages from {names}.")

@@ -1,5 +1,6 @@
 """State across restarts, damaged files, and several versions of the code at once."""
 
+import importlib.util
 import os
 from datetime import UTC, datetime
 
@@ -103,10 +104,14 @@ def test_a_file_that_is_truncated_under_a_running_beat_is_set_aside(world, caplo
     assert (seconds(world.take()), "set aside" in caplog.text) == ([0, 1, 2, 3], True)
 
 
-@pytest.mark.parametrize("dbm", ["dbm.dumb", "dbm.gnu", "dbm.ndbm", "dbm.sqlite3"])
+#: Each format that shelve may write, with the module that this Python needs for it.
+SHELVE_FORMATS = {"dbm.dumb": "dbm.dumb", "dbm.gnu": "_gdbm", "dbm.ndbm": "_dbm", "dbm.sqlite3": "dbm.sqlite3"}
+
+
+@pytest.mark.parametrize("dbm", [name for name, needed in SHELVE_FORMATS.items() if importlib.util.find_spec(needed)])
 def test_celerys_schedule_file_is_refused_and_left_as_it_is(world, dbm):
     path = str(world.folder / "celerybeat-schedule")
-    with pytest.importorskip(dbm, exc_type=ImportError).open(path, "c") as shelf:
+    with importlib.import_module(dbm).open(path, "c") as shelf:
         shelf[b"entries"] = b"precious"
     before = {each: each.read_bytes() for each in world.folder.iterdir()}
     with pytest.raises(ImproperlyConfigured, match="schedule import"):

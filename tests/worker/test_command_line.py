@@ -150,3 +150,13 @@ def say():
     worker = project.worker()
     tasks.app.send_task("extra.say").get(30)
     assert [line for line in worker.log.splitlines() if "hello" in line] == ["MINE hello"]
+
+
+def test_long_work_says_that_it_goes_on(capsys):
+    from backbeat.cli.progress import counting_seconds
+
+    with counting_seconds("Quick"):
+        pass
+    with counting_seconds("Slow"):
+        said = wait_until(lambda: capsys.readouterr().err)
+    assert said == "Slow...\n"
