@@ -8,6 +8,7 @@ from typing import Any
 
 from kombu import Exchange, Queue
 
+from backbeat.app.composing import refuse_unknown
 from backbeat.conf import Settings, kinds
 from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured, QueueNotFound
 from backbeat.imports import did_you_mean, resolve
@@ -163,10 +164,24 @@ def _rules_in(setting: Any) -> list[Rule]:
     return [rule]
 
 
+def _checked_route(key: Any, route: Any) -> Any:
+    if not isinstance(route, Mapping):
+        return route
+    options = dict(route)
+    if (kind := options.pop("exchange_type", None)) and isinstance(options.get("exchange"), str):
+        options["exchange"] = Exchange(options["exchange"], kind)
+    try:
+        refuse_unknown(options)
+    except TypeError as error:
+        raise ImproperlyConfigured(f"task_routes, for {key!r}: {error} In TOML, quote a name that has a dot.") from None
+    return options
+
+
 def _table(pairs: Iterable[Any]) -> Rule:
     exact: dict[str, Any] = {}
     patterns: list[tuple[re.Pattern[str], Any]] = []
-    for key, answer in pairs:
+    for key, written in pairs:
+        answer = _checked_route(key, written)
         if isinstance(key, re.Pattern) or "*" in key:
             patterns.append((key if isinstance(key, re.Pattern) else re.compile(fnmatch.translate(key)), answer))
         else:

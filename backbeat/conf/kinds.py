@@ -69,6 +69,15 @@ def url(value: Any) -> str:
     return urls.check(";".join(map(text, value)) if listed else text(value))
 
 
+def backend_url(value: Any) -> str:
+    """Celery names some backends by a bare word."""
+    if value in ("rpc", "disabled"):
+        return f"{value}://"
+    if isinstance(value, str) and re.fullmatch(r"[\w-]+", value):
+        raise ValueError(f"{value!r} is no backend here: give a redis://, postgresql://, sqlite:/// or rpc:// URL")
+    return url(value)
+
+
 def choice(*options: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
         word = str(value).strip().lower()

@@ -13,6 +13,7 @@ from backbeat.conf.celery_names import has_no_effect, modern
 from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
 from backbeat.imports import did_you_mean, resolve
 
+_OLDEST_PREFIXES = ("BROKER_", "CELERYBEAT_", "CELERYD_")
 _SECTIONS = ("beat_", "broker_", "result_", "task_", "worker_")
 _COMMAND_LINE_VARIABLES = ("BACKBEAT_APP", files.VARIABLE)
 _CELERY_VARIABLES = ("CELERY_BROKER_URL", "CELERY_RESULT_BACKEND")
@@ -37,13 +38,20 @@ def from_object(source: Any, namespace: str | None, declared: Collection[str]) -
     is_mapping = isinstance(source, Mapping)
     names = [str(name) for name in (source if is_mapping else dir(source))]
     read = source.__getitem__ if is_mapping else lambda name: getattr(source, name)
-    if namespace:
-        prefix = namespace.lower().rstrip("_") + "_"
-        inside = {name: name.lower().removeprefix(prefix) for name in names if name.lower().startswith(prefix)}
-        return {
-            short if short in declared or prefix != "celery_" else name: read(name) for name, short in inside.items()
-        }
-    return {name: read(name) for name in names if is_mapping or _looks_like_setting(name, source, declared)}
+    # As in Celery, Django's own zone is the default for jobs.
+    found = {"timezone": read("TIME_ZONE")} if "TIME_ZONE" in names and read("TIME_ZONE") else {}
+    names = [name for name in names if name != "TIME_ZONE"]
+    if not namespace:
+        return found | {name: read(name) for name in names if is_mapping or _looks_like_setting(name, source, declared)}
+    prefix = namespace.lower().rstrip("_") + "_"
+    # Celery reads the oldest spellings, such as BROKER_URL, whatever the namespace.
+    old = [name for name in names if name.startswith(_OLDEST_PREFIXES) and modern(name) in declared]
+    found |= {modern(name): read(name) for name in old}
+    for name in names:
+        if name.lower().startswith(prefix):
+            short = name.lower().removeprefix(prefix)
+            found[short if short in declared or prefix != "celery_" else name] = read(name)
+    return found
 
 
 def _looks_like_setting(name: str, source: Any, declared: Collection[str]) -> bool:

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 from backbeat import __version__, urls
-from backbeat.conf.settings import Layer
 
 if TYPE_CHECKING:
     from backbeat.worker.worker import Worker
@@ -48,7 +47,8 @@ def cautions(worker: "Worker") -> list[str]:
         found.append(f"The {worker.pool_name} pool has a concurrency of {worker.pool.concurrency}, whatever is set.")
     if conf.worker_timer and worker.use_eventloop:
         found.append("worker_timer has no effect: the Hub runs here, and fires kombu's Timer.")
-    if not worker.beat and conf.given(Layer.COMMAND_LINE).keys() & {"beat_schedule_filename", "beat_scheduler"}:
+    flags = {name for name, given in conf.given().items() if given.origin == "the command line"}
+    if not worker.beat and flags & {"beat_schedule_filename", "beat_scheduler"}:
         found.append("-s and -S have no effect without -B.")
     return found
 

@@ -108,3 +108,18 @@ def test_durations_as_people_write_them(written):
 
 def test_the_reference_page_is_current():
     assert (Path(__file__).parents[2] / "docs/settings.md").read_text().strip() == reference.page().strip()
+
+
+@pytest.mark.parametrize("namespace", ["CELERY", None])
+def test_djangos_zone_and_the_oldest_names_are_read_as_celery_reads_them(namespace):
+    source = SimpleNamespace(TIME_ZONE="America/New_York", BROKER_URL="memory://")
+    app = App("shop", config_source=source, namespace=namespace)
+    assert (app.conf.timezone, app.conf.broker_url) == ("America/New_York", "memory://")
+    source.CELERY_TIMEZONE = "Asia/Tokyo"
+    assert App("shop", config_source=source, namespace=namespace).conf.timezone == "Asia/Tokyo"
+
+
+@pytest.mark.parametrize("routes", [{"shop.add": {"queu": "x"}}, {"shop": {"add": {"queue": "x"}}}])
+def test_a_route_with_an_unknown_option_is_refused_whichever_task_is_sent(routes):
+    with pytest.raises(ImproperlyConfigured, match="task_routes"):
+        App("shop", task_routes=routes).prepare("other")

@@ -1,4 +1,5 @@
 from backbeat.conf.kinds import (
+    backend_url,
     boolean,
     choice,
     class_or_name,
@@ -49,7 +50,7 @@ class ResultSettings:
     """Results"""
 
     result_backend = Setting(
-        optional(lambda value: url(f"{value}://" if value in ("rpc", "disabled") else value)),
+        optional(backend_url),
         None,
         "Where results are kept. By default the embedded file if that is the broker, or else nowhere.",
     )
