@@ -53,8 +53,8 @@ class Link:
         connection = self.connection
         try:
             if connection._sock is None:
-                connection.connect()  # A send would connect too, but without asking Sentinel where to.
-            connection.send_packed_command([b"".join(map(_pack, commands))], check_health=False)
+                connection.connect()
+            connection._sock.sendall(b"".join(map(_pack, commands)))
             return [connection.read_response() for _ in commands]
         except BaseException as error:
             # Replies may be left unread, and would answer the wrong questions.
@@ -103,7 +103,7 @@ class Client:
         try:
             return self._links.use(work)
         except StorageError as error:
-            if not isinstance(error.__cause__, redis.ConnectionError):
+            if not isinstance(error.__cause__, redis.ConnectionError | ConnectionError):
                 raise
         self._links.close()
         return self._links.use(work)
@@ -123,8 +123,11 @@ class Client:
 
 
 def _pack(command: Command) -> bytes:
-    words = [word if isinstance(word, bytes) else str(word).encode() for word in command]
-    return b"*%d\r\n%b" % (len(words), b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words]))
+    parts = [b"*%d\r\n" % len(command)]
+    for word in command:
+        data = word if type(word) is bytes else str(word).encode()
+        parts.append(b"$%d\r\n%b\r\n" % (len(data), data))
+    return b"".join(parts)
 
 
 def database_number(url: str) -> int:

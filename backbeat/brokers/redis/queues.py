@@ -4,7 +4,6 @@ import json
 import math
 import time
 from collections.abc import Collection, Sequence
-from itertools import groupby
 from typing import Any
 
 from backbeat.brokers.leases import Claim, Holder, Item, Queues
@@ -43,16 +42,18 @@ class RedisQueues(Queues):
         return [self._list(name, priority) for priority in self._channel.priority_steps for name in names]
 
     def put(self, items: Sequence[Item]) -> None:
-        ready = [item for item in items if item.wait <= 0]
-        if ready:
-            runs = groupby(ready, key=lambda item: self._list(item.queue, item.priority))
-            self.link.pipeline([(b"LPUSH", key, *[item.envelope for item in run]) for key, run in runs])
-        if len(ready) < len(items):
-            words: list[Any] = [self._prefix]
-            for queue, priority, wait, envelope in items:
-                if wait > 0:
-                    words += (queue, self._list(queue, priority), _milliseconds(wait), envelope)
-            self.link.run(_DELAY, (), words)
+        pushes: dict[bytes, list[bytes]] = {}
+        delays: list[Any] = []
+        for queue, priority, wait, envelope in items:
+            key = self._list(queue, priority)
+            if wait > 0:
+                delays += (queue, key, _milliseconds(wait), envelope)
+            else:
+                pushes.setdefault(key, [b"LPUSH", key]).append(envelope)
+        if pushes:
+            self.link.pipeline(list(pushes.values()))
+        if delays:
+            self.link.run(_DELAY, (), (self._prefix, *delays))
 
     def exchange(
         self, holder: Holder, settled: Sequence[Delivery], names: Sequence[str], want: int
