@@ -11,7 +11,7 @@ from backbeat.result import GroupResult
 from backbeat.results.chords import Tally
 from backbeat.workflows.errbacks import call_errbacks, call_errbacks_of, chord_error
 from backbeat.workflows.launching import Launch
-from backbeat.workflows.steps import COLLECT, Step, arrange, as_list, calls_in, end_of, with_one_result
+from backbeat.workflows.steps import COLLECT, Step, arrange, as_list, end_of, parts_of, with_one_result
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -73,7 +73,7 @@ def replace(app: "App", request: Request, signature: Any) -> NoReturn:
     options = _membership(request) | inherited | {"replaced_task_nesting": request.replaced_task_nesting + 1}
     end_of(steps)["options"]["reply_to"] = request.reply_to
     whole = {"task": "celery.chain", "kwargs": {"tasks": steps}, "subtask_type": "chain"}
-    launch = Launch(app)
+    launch = Launch(app, resumed=True)
     launch.add(arrange(whole, options=options), request.reply_to, as_child=False)
     app.persistently(launch.send)
     raise Ignore("replaced")
@@ -97,7 +97,7 @@ def _keep_on_known_queue(steps: list[Step], request: Request) -> None:
 
 def _fail_steps(app: "App", steps: list[Step], error: BaseException, traceback: str | None, cause: Request) -> None:
     state = _state_of(error)
-    for call in calls_in(steps):
+    for call in (part for part in parts_of(steps) if part["subtask_type"] is None):
         options = call["options"]
         if task_id := options.get("task_id"):
             headers = {"id": task_id, "task": call["task"], "group": options.get("group_id"), "parent_id": cause.id}

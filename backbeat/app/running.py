@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from kombu.exceptions import EncodeError
 
 from backbeat import signals, states
-from backbeat.app.composing import checked_arguments, refuse_unknown
+from backbeat.app.composing import checked_arguments
 from backbeat.app.following import Sequel, pass_on_failure
 from backbeat.app.request import Request
 from backbeat.app.retrying import after_automatic_retry
@@ -212,7 +212,7 @@ def run_as_if_sent(task: "Task[..., Any]", args: Any, kwargs: Any, options: dict
 def run_eagerly(
     task: "Task[..., Any]", args: Any, kwargs: Any, options: dict[str, Any], throw: bool | None
 ) -> EagerResult[Any]:
-    refuse_unknown({name: value for name, value in options.items() if name not in task.app.TRANSPORT_OPTIONS})
+    task.app.refuse_unknown(options)
     task.app.finalize()
     task_id, retries = str(options.get("task_id") or new_id()), options.get("retries") or 0
     call: Any = checked_arguments(args, kwargs)

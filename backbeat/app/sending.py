@@ -14,7 +14,7 @@ from kombu.clocks import LamportClock
 from kombu.exceptions import OperationalError
 
 from backbeat import native, signals, urls
-from backbeat.app.composing import compose
+from backbeat.app.composing import OPTIONS, compose, refuse_unknown
 from backbeat.app.dead import DeadLetters
 from backbeat.app.events import EventDispatcher, Events
 from backbeat.app.routing import Router
@@ -48,6 +48,7 @@ class Sender:
     embedded_path: str
     #: Options of `apply_async` that say how to send, and so are not part of the message.
     TRANSPORT_OPTIONS = frozenset({"retry", "retry_policy", "producer", "connection", "add_to_parent"})
+    OPTIONS = OPTIONS | TRANSPORT_OPTIONS
 
     def __init__(self) -> None:
         self.clock = LamportClock(Lock=native.original("_thread", "allocate_lock"))
@@ -120,6 +121,9 @@ class Sender:
 
     def signature(self, task: Any, *args: Any, **keywords: Any) -> Signature:
         return signature(task, *args, app=cast("App", self), **keywords)
+
+    def refuse_unknown(self, options: Mapping[str, Any]) -> None:
+        refuse_unknown({name: value for name, value in options.items() if name not in self.TRANSPORT_OPTIONS})
 
     def send_task(
         self,

@@ -38,6 +38,8 @@ def call_errbacks_of(app: "App", step: Step, error: BaseException, eager: bool =
     called: list[Any] = []
     for call in first_calls(step):
         options = call["options"]
+        if outer := options.get("chord"):  # That body fails next, and Celery's client gives both the same callbacks.
+            called += [e for each in first_calls(arrange(outer)[0]) for e in as_list(each["options"].get("link_error"))]
         errbacks = [each for each in as_list(options.get("link_error")) if each not in called]
         called += errbacks
         facts = {"id": options.get("task_id"), "errbacks": errbacks, "is_eager": eager, "retries": 0}

@@ -1,16 +1,19 @@
 """From a workflow's steps to the messages that begin it, and the results that stand for it."""
 
+import logging
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from backbeat.protocol.messages import Outgoing
 from backbeat.result import AsyncResult, GroupResult
 from backbeat.result.base import note_child
-from backbeat.workflows.steps import Step, body_of, end_of, feed, give_ids, header_of, members_of
+from backbeat.workflows.steps import Step, body_of, end_of, feed, give_ids, header_of, members_of, parts_of
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
+
+logger = logging.getLogger("backbeat.workflow")
 
 
 class Launch:
@@ -32,6 +35,8 @@ class Launch:
     def add(self, steps: list[Step], reply_to: str | None = None, as_child: bool = True) -> Any:
         """Return the result of the last step."""
         result = result_of(self._app, give_ids(steps, reply_to or self._app.reply_to))
+        if not self._resumed:
+            self._survey(steps)
         self._begin(steps)
         if as_child:
             note_child(result_of(self._app, steps[:1]) if steps[1:] else result)
@@ -48,6 +53,18 @@ class Launch:
             self._own_sends[0]()
             del self._own_sends[0]
 
+    def _survey(self, steps: list[Step]) -> None:
+        """Find now what would otherwise go wrong in a worker, and open the chords that come later too."""
+        for part in parts_of(steps):
+            if part["subtask_type"] is None:
+                if not part["options"].keys() <= self._app.OPTIONS:
+                    self._app.refuse_unknown(sending_options(part["options"]))
+            elif ids := [end_of(member)["options"]["task_id"] for member in members_of(header_of(part))]:
+                if len(set(ids)) < len(ids):
+                    raise ValueError("Two members of this chord have one task_id. Give each its own, or none.")
+                self._app.backend.require_chords()
+                self._chord_sizes[part["options"]["task_id"]] = len(ids)
+
     def _begin(self, steps: list[Step]) -> None:
         first, rest = steps[0], steps[:0:-1]
         if first["subtask_type"] == "group":
@@ -56,8 +73,6 @@ class Launch:
         elif first["subtask_type"] == "chord":
             self._begin_chord(header_of(first), body_of(first), rest)
         else:
-            if any(each["subtask_type"] == "chord" for each in rest):
-                self._app.backend.require_chords()
             self._prepare(first, first["options"] | {"chain": rest} if rest else first["options"])
 
     def _begin_chord(self, header: Step, body: Step, rest: list[Step]) -> None:
@@ -77,6 +92,9 @@ class Launch:
     def _prepare(self, call: Step, options: dict[str, Any]) -> None:
         name, args, kwargs = call["task"], call["args"], call["kwargs"]
         options = sending_options(options)
+        if unknown := options.keys() - self._app.OPTIONS:  # Celery's producers accept any option.
+            _warn_of_dropping(name, ", ".join(sorted(unknown)))
+            options = {option: options[option] for option in options.keys() - unknown}
         task = self._tasks.get(name)
         if task is not None and task.sends_itself:
             options = options | {"add_to_parent": False}
@@ -85,6 +103,11 @@ class Launch:
         if task is not None and task.typing and not self._resumed:
             task.check_arguments(args, kwargs)
         self._batch.append(self._app.prepare(name, args, kwargs, **options))
+
+
+@lru_cache(maxsize=1000)
+def _warn_of_dropping(task: str, options: str) -> None:
+    logger.warning("A workflow sends %.255s with options that Backbeat lacks, and drops: %.255s.", task, options)
 
 
 def sending_options(options: dict[str, Any]) -> dict[str, Any]:

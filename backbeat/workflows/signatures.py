@@ -126,6 +126,9 @@ class Signature(dict[str, Any]):
         self.options.update(options)
         return self
 
+    def set_immutable(self, immutable: bool) -> None:
+        self.immutable = immutable
+
     def link(self, callback: Any) -> Any:
         """Send `callback` with this one's result, once it has succeeded. Returns `callback`."""
         self.options["link"] = [*as_list(self.options.get("link")), *map(_as_signature, as_list(callback))]
@@ -154,6 +157,9 @@ class Signature(dict[str, Any]):
 
     def __or__(self, other: Any) -> "Signature":  # type: ignore[override]
         return chain(*self._as_links(), *_as_signature(other)._as_links())
+
+    def __invert__(self) -> Any:
+        return self.apply_async().get()
 
     def __ior__(self, other: Any) -> "Signature":  # type: ignore[override]
         return self.__or__(other)
@@ -207,6 +213,10 @@ class group(_Workflow):
     def __init__(self, *tasks: Any, **options: Any) -> None:
         members = _listed(tasks)
         super().__init__("group", {"tasks": members}, members and members[0], options)
+
+    def group(self) -> Self:
+        """For `task.chunks(...).group()`, where the chunks are a group already."""
+        return self
 
     def link(self, callback: Any) -> NoReturn:
         raise TypeError("A group has no one result to pass on. Write group(...) | callback, which makes a chord.")

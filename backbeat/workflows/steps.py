@@ -23,6 +23,8 @@ DEEPEST = 20
 
 _MEMBERSHIP = ("chord", "group_id", "group_index")
 _NOT_FOR_THE_START = frozenset({*_MEMBERSHIP, "task_id", "link", "link_error", "chain", "chord_size"})
+#: They tune how Celery polls for a chord's end. Here it is counted, so they have nothing to change.
+_POLLING = ("interval", "max_retries")
 _ONLY_FOR_THE_START = ("countdown", "eta")
 
 
@@ -78,15 +80,16 @@ def end_of(steps: list[Step]) -> Step:
     return body_of(steps[-1]) if steps[-1]["subtask_type"] == "chord" else steps[-1]
 
 
-def calls_in(steps: list[Step]) -> Iterator[Step]:
+def parts_of(steps: list[Step]) -> Iterator[Step]:
+    """Every chord and call, at any depth."""
     for step in steps:
-        if step["subtask_type"] == "chord":
-            yield from calls_in([header_of(step), body_of(step)])
-        elif step["subtask_type"] == "group":
+        if step["subtask_type"] == "group":
             for member in members_of(step):
-                yield from calls_in(member)
-        else:
-            yield step
+                yield from parts_of(member)
+            continue
+        yield step
+        if step["subtask_type"] == "chord":
+            yield from parts_of([header_of(step), body_of(step)])
 
 
 def first_calls(step: Step) -> Iterator[Step]:
@@ -209,6 +212,8 @@ def _followed_by(steps: list[Step], rest: Any, depth: int = 0) -> list[Step]:
 def _apply_options(steps: list[Step], given: Mapping[str, Any], insist: bool) -> list[Step]:
     """With `insist`, an id replaces the one that the last step has."""
     options = {name: value for name, value in given.items() if value is not None}
+    for name in _POLLING if any(step["subtask_type"] == "chord" for step in steps) else ():
+        options.pop(name, None)
     if options.get("link"):
         steps = with_one_result(steps)
         _add_links(end_of(steps), "link", options["link"])

@@ -94,6 +94,18 @@ def test_a_celery_worker_mingles_and_is_steered_by_our_client(fleet, book):
     neighbour.wait()
 
 
+def test_what_only_celerys_client_would_send(fleet, book):
+    shop = fleet.client("celery")
+    add, chord = shop.add, shop.chord
+    odd = add.s(1, 1) | chord([add.s(1).set(tenant="x")], shop.total.s().set(mandatory=True), interval=1)
+    assert odd.delay().get(30) == 3
+    assert fleet.processes[0].log.count("drops: tenant") == 1
+    inner = chord([shop.boom.s(), add.s(1, 1)], shop.echo.s())
+    result = chord([inner, add.s(1, 1)], shop.echo.s()).on_error(shop.explain.s(book)).delay()
+    wait_until(lambda: f"{result.id} ChordError" in fleet.notes(book))
+    assert len(fleet.notes(book)) == 1
+
+
 def test_our_beat_drives_a_celery_worker(fleet, book):
     worker = fleet.join("celery", "-Q", "theirs", "-P", "solo", name="driven")
     app = fleet.client().app

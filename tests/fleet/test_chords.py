@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -66,10 +67,22 @@ def test_failures_that_only_the_parent_sees_reach_the_caller(fleet, book):
             result.get(WAIT, follow_parents=False)
 
 
-def test_a_next_step_that_cannot_be_sent_fails_loudly(fleet):
+def test_a_frozen_workflow_can_be_sent_again(fleet, book):
     shop = fleet.client()
-    with pytest.raises(TypeError, match="Did you mean 'queue'"):
-        (shop.add.s(1, 1) | shop.add.s(1).set(qeueu="x")).delay().get(WAIT, follow_parents=False)
+    workflow = shop.add.s(1, 1) | shop.chord([shop.add.s(1)], shop.note.s(book), interval=1, max_retries=2)
+    workflow.freeze()
+    for _ in range(2):
+        result = workflow.delay()
+        assert result.get(WAIT) == [3]
+        # The chord is closed a moment after its body is sent.
+        count_again = partial(shop.app.backend.count_member, result.parent.id, result.parent[0].id, 0, b"")
+        wait_until(lambda count=count_again: count() is Tally.NOTHING_TO_DO)
+        result.forget()
+    assert fleet.notes(book) == ["[3]", "[3]"]
+
+
+def test_arguments_that_do_not_fit_fail_their_own_step(fleet):
+    shop = fleet.client()
     with pytest.raises(TypeError, match="missing 1 required"):
         (shop.add.s(1, 1) | shop.add.s()).delay().get(WAIT)
 

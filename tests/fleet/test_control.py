@@ -149,6 +149,7 @@ def test_events_are_switched_on_and_received(shop, ask):
         ("rate_limit", {"task_name": "add", "rate_limit": "fast"}, "fast"),
         ("revoke", {"task_id": "x", "terminate": True, "signal": "LOUD"}, "is no signal"),
         ("autoscale", {"max": 3, "min": 1}, "--autoscale"),
+        ("cancel_consumer", {"queue": "sied"}, "Did you mean 'side'"),
         ("stumble", {}, "RuntimeError('tripped')"),
     ],
 )

@@ -85,6 +85,7 @@ def test_eager_workflows_call_their_links(app, echo):
     explain = app.task(lambda request, exc, traceback: heard.append(type(exc)), name="explain")
     fail = app.task(lambda: 1 / 0, name="fail")
     swap = app.task(lambda self: self.replace(echo.s(5)), name="swap", bind=True)
+    assert ~echo.chunks([(1,), (2,)], 1).group() == [[[1]], [[2]]]
     (swap.s() | echo.s(6)).apply_async(link=note.s())
     with pytest.raises(ChordError):
         chord([fail.s().on_error(explain.s())], note.s()).on_error(explain.s()).delay().get()
@@ -118,6 +119,8 @@ def nested(echo, depth):
     [
         (lambda echo: group(echo, echo), "made of signatures"),
         (lambda echo: echo.s() | echo.apply(), "not .delay"),
+        (lambda echo: (echo.s() | echo.s().set(qeueu="x")).delay(), "Did you mean 'queue'"),
+        (lambda echo: chord([echo.s().set(task_id="same")] * 2)(echo.s()), "one task_id"),
         (lambda echo: chain().delay(), "no tasks"),
         (lambda echo: chord([echo.s()]).delay(), "no body"),
         (lambda echo: group(echo.s()).link(echo.s()), "makes a chord"),

@@ -82,8 +82,9 @@ def add_consumer(
 @control_command(args=[("queue", str)], signature="QUEUE")
 def cancel_consumer(state: State, queue: str) -> Reply:
     """Stop consuming from a queue."""
-    if any(each.name == queue for each in state.consumer.controller.queues):
-        state.consumer.cancel_task_queue(queue)
+    if queue not in (names := [each.name for each in state.consumer.controller.queues]):
+        raise ValueError(f"this worker does not consume from {queue!r:.80}.{did_you_mean(str(queue), names)}")
+    state.consumer.cancel_task_queue(queue)
     return {"ok": f"no longer consuming from {queue}"}
 
 
