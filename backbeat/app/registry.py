@@ -51,6 +51,7 @@ class Registry(dict[str, Task[..., Any]]):
         instance.app = self._app
         instance.name = instance.name or name_of(type(instance), self._app.main)
         self[instance.name] = instance
+        instance.on_bound(self._app)
         return instance
 
     def add_function(self, function: Callable[..., Any], options: Mapping[str, Any]) -> Task[..., Any]:

@@ -195,3 +195,10 @@ def test_a_signal_filters_by_sender_and_outlives_a_bad_receiver(caplog):
     assert signal.disconnect(receiver, sender="a")
     signal.send("a")
     assert heard == ["a"] and "ZeroDivisionError" in caplog.text
+
+
+def test_a_base_class_hears_when_its_task_joins_an_app(app):
+    heard = []
+    base = type("Base", (Task,), {"on_bound": classmethod(lambda cls, app: heard.append(app))})
+    app.task(base=base)(lambda: None)
+    assert heard == [app]

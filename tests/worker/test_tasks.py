@@ -176,3 +176,9 @@ def test_a_rate_limit_spaces_one_task_and_holds_up_no_other(project, shop, broke
     times = sorted(each.get(60) for each in limited)
     assert all(at >= began + 0.2 * n for n, at in enumerate(times))
     assert plain.get(30)["at"] < times[-1]
+
+
+def test_pickle_works_once_it_is_accepted(project, shop):
+    tasks = shop(accept_content="json,pickle", task_serializer="pickle", result_serializer="pickle")
+    project.worker()
+    assert tasks.add.delay((1, {2}), (3j,)).get(30) == (1, {2}, 3j)

@@ -34,7 +34,7 @@ class Heartbeat:
     def start(self) -> None:
         consumer = self._consumer
         self._send(self._events, "worker-online")
-        self._entry = consumer.timer.call_repeatedly(self.interval, self._beat)
+        self._entry = consumer.timer.call_repeatedly(self.interval, self.beat)
         if consumer.controller.runtime.needs_stand_in:
             own = EventDispatcher(consumer.app, consumer.hostname, quiet=True)
             outage = Outage(logger, "The heartbeat's thread")
@@ -50,7 +50,7 @@ class Heartbeat:
             self._events.flush()
             self._send(self._events, "worker-offline")
 
-    def _beat(self) -> None:
+    def beat(self) -> None:
         with forks.held_off():
             if self._send(self._events, "worker-heartbeat"):
                 signals.heartbeat_sent.send(self)

@@ -128,7 +128,7 @@ def disable_events(state: State) -> Reply:
 def heartbeat(state: State) -> None:
     """Send a heartbeat now."""
     if state.consumer.heart:
-        state.consumer.heart._beat()
+        state.consumer.heart.beat()
 
 
 @control_command
