@@ -9,6 +9,8 @@ from benchmarks.stage import BROKERS, Brokers, Stage, TrialFailed, family, heap_
 
 CHECKPOINTS = 10
 ALLOWED_GROWTH = 1.1
+#: On RabbitMQ, a worker opens one more connection the first time that it hands a task back.
+OPENED_ON_DEMAND = 1
 
 
 def soak(server, tasks):
@@ -28,7 +30,7 @@ def soak(server, tasks):
 @click.option("--broker", "brokers", type=click.Choice(BROKERS), multiple=True, help="[default: all three]")
 @click.option("--tasks", type=click.IntRange(CHECKPOINTS), default=1_000_000, show_default=True)
 def main(brokers, tasks):
-    """Fails if, after the first tenth of the tasks, memory grows by a tenth or more files stay open."""
+    """Fails if, after the first tenth of the tasks, memory grows by a tenth or files pile up."""
     lines, flat = [], True
     with Brokers() as servers:
         for broker in brokers or BROKERS:
@@ -40,7 +42,7 @@ def main(brokers, tasks):
             except TrialFailed as error:
                 sys.exit(f"{broker}: {error}")
             first, last = readings[0], readings[-1]
-            flat = flat and last[1] < first[1] * ALLOWED_GROWTH and last[2] <= first[2]
+            flat = flat and last[1] < first[1] * ALLOWED_GROWTH and last[2] <= first[2] + OPENED_ON_DEMAND
             lines += [[broker, f"{done:,}", f"{size:.1f}", str(files)] for done, size, files in (first, last)]
     click.echo(f"\n{report.table(['broker', 'tasks', 'memory (MB)', 'open files'], lines)}")
     sys.exit(0 if flat else "\nThe worker grew.")
