@@ -124,7 +124,7 @@ def test_a_process_pool():
     executor = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with executor, TaskScheduler(executor=executor) as scheduler:
         assert scheduler.schedule(os.getppid, PAST).future.result(60) == os.getpid()
-        assert "pickle" in repr(scheduler.schedule(lambda: 1, PAST).future.exception(60)).lower()
+        assert "local object" in str(scheduler.schedule(lambda: 1, PAST).future.exception(60))  # It cannot be pickled.
 
 
 @pytest.mark.filterwarnings("error")

@@ -40,11 +40,16 @@ def is_cut_short(path: str) -> bool:
 
 def holds_a_schedule(path: str) -> bool:
     """Whether a beat wrote this file. Asking changes nothing in it."""
-    if is_cut_short(path):
+    # Even a read-only connection would leave two files beside a shelve database; an immutable one leaves none.
+    if is_cut_short(path) or _has_table(path, "Dict", "immutable=1"):
         return False
+    return _has_table(path, "backbeat_beat", "mode=ro")
+
+
+def _has_table(path: str, name: str, access: str) -> bool:
     try:
-        with closing(sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True, timeout=1)) as connection:
-            return bool(connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'backbeat_beat'").fetchall())
+        with closing(sqlite3.connect(f"{Path(path).as_uri()}?{access}", uri=True, timeout=1)) as connection:
+            return bool(connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchall())
     except (sqlite3.Error, ValueError):
         return False
 
