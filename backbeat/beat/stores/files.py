@@ -41,7 +41,7 @@ def is_cut_short(path: str) -> bool:
 def holds_a_schedule(path: str) -> bool:
     """Whether a beat wrote this file. Asking changes nothing in it."""
     # Even a read-only connection would leave two files beside a shelve database; an immutable one leaves none.
-    if is_cut_short(path) or _has_table(path, "Dict", "immutable=1"):
+    if is_cut_short(path) or _has_table(path, "Dict", "mode=ro&immutable=1"):
         return False
     return _has_table(path, "backbeat_beat", "mode=ro")
 
