@@ -136,7 +136,8 @@ def _check_custom_headers(name: str, custom: Any) -> None:
         raise TypeError("headers must be a mapping whose keys are text.")
     if taken := custom.keys() & {"id", "task"}:
         raise ValueError(f"The header {min(taken)!r} is the protocol's own. Use another name, or the option task_id.")
-    if not all(type(value) is str and len(value) < 200 for value in custom.values()):
+    plainly_small = all(value is True or (type(value) is str and len(value) < 500) for value in custom.values())
+    if not plainly_small or len(custom) > 50:
         try:
             size = len(bodies.encode([[dict(custom)]], "json")[2])  # As deep as they will be in an envelope.
         except EncodeError as error:
