@@ -37,8 +37,6 @@ class Step(Generic[Parent]):
     enabled = True
     #: Seconds that this step may take to stop, in place of the blueprint's `stop_timeout`; may be infinite.
     stop_timeout: float | None = None
-    #: Says, in a graph, that `include_if` may leave the step out.
-    conditional = False
     #: What `create` returned.
     obj: Any = None
 

@@ -19,7 +19,6 @@ else:
 T = TypeVar("T")
 Parameters = Sequence[Any] | Mapping[str, Any] | None
 
-SCHEMES = ("postgresql", "postgres", "postgresql+psycopg", "db+postgresql", "db+postgresql+psycopg")
 _MOST_CONNECTIONS = 8
 
 

@@ -14,7 +14,6 @@ from backbeat.storage.lending import Lender
 
 redis = require_extra("redis", "redis", "Redis")
 
-SCHEMES = ("redis", "rediss", "sentinel", "redis+socket", "socket")
 Command = Sequence[bytes | str | int | float]
 _MOST_CONNECTIONS = 32
 

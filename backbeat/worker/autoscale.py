@@ -35,7 +35,6 @@ class Scale:
 class Autoscaler(Step["Worker"]):
     belongs_to = "worker"
     requires = (Pool,)
-    conditional = True
 
     def __init__(self, worker: "Worker", autoscale: tuple[int, int] | None = None, **options: Any) -> None:
         self.enabled = self.enabled and autoscale is not None

@@ -61,7 +61,6 @@ class Hub(Step["Worker"]):
 
     belongs_to = "worker"
     requires = (Timer,)
-    conditional = True
 
     def include_if(self, worker: "Worker") -> bool:
         return worker.use_eventloop
@@ -114,7 +113,6 @@ class Beat(StartStopStep["Worker"]):
 
     belongs_to = "worker"
     requires = (Pool,)
-    conditional = True
 
     def __init__(self, worker: "Worker", beat: bool = False, **options: Any) -> None:
         self.enabled = self.enabled and beat

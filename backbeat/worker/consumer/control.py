@@ -25,7 +25,6 @@ class Control(ConsumerStep["Consumer"]):
     requires = (Connection,)
     #: No task may arrive before the worker knows which are revoked.
     before = (Tasks,)
-    conditional = True
 
     def include_if(self, consumer: "Consumer") -> bool:
         return self.enabled and consumer.app.conf.worker_enable_remote_control and can_broadcast(consumer.app.broker)

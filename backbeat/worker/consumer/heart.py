@@ -79,7 +79,6 @@ class Heart(Step["Consumer"]):
 
     belongs_to = "consumer"
     requires = (Events,)
-    conditional = True
 
     def __init__(
         self, consumer: "Consumer", without_heartbeat: bool = False, heartbeat_interval: float | None = None, **_: Any
