@@ -103,8 +103,8 @@ def test_flapping_connections(deploy, breakable):
                 client.client_kill_filter(_type="normal", skipme=True)
                 client.client_kill_filter(_type="pubsub")
         else:
-            server.evaluate(
-                '[rabbit_networking:close_connection(C, "flap") || C <- rabbit_networking:connections()], ok'
+            server.evaluate(  # With `catch`, since the worker closes its other connections once the first breaks.
+                '[catch rabbit_networking:close_connection(C, "flap") || C <- rabbit_networking:connections()], ok'
             )
         shop.assert_serves(*QUEUES)
 
