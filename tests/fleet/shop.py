@@ -89,6 +89,15 @@ def flaky(self, failures):
     return self.request.retries
 
 
+@task(bind=True, acks_late=True)
+def occupy(self, gate):
+    """Like `hold`. With late acks a Celery worker fetches no more than it can run, and leaves the rest to others."""
+    write(gate, self.request.hostname)
+    while not (HERE / f"{gate}.open").exists():
+        time.sleep(0.01)
+    return self.request.hostname
+
+
 @task(bind=True)
 def hold(self, gate):
     """Runs until the test opens the gate."""

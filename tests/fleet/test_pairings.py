@@ -213,7 +213,7 @@ def test_map_and_chunks(shop):
 
 def test_every_worker_takes_part_in_one_chord(shop, fleet, book):
     slots = 2 * len(fleet.workers)
-    result = shop.chord([shop.hold.s(book) for _ in range(slots)], shop.note.s(f"{book}2")).delay()
+    result = shop.chord([shop.occupy.s(book) for _ in range(slots)], shop.note.s(f"{book}2")).delay()
     fleet.notes(book, slots - 1)
     fleet.open(book)
     assert set(result.get(WAIT)) == {f"{kind}@test" for kind in fleet.workers}
