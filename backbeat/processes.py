@@ -1,4 +1,4 @@
-"""Child processes that never outlive their parent, pid files, and process titles."""
+"""Child processes that never outlive their parent, and their titles in `ps`."""
 
 import fcntl
 import os
@@ -6,10 +6,9 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from typing import Any, Self
+from typing import Any
 
 from backbeat import forks, logs, native
-from backbeat.exceptions import ImproperlyConfigured
 
 # For each child, a pipe's writing end that only this process holds: the kernel closes it at our death.
 _tethers: dict[Any, Any] = {}
@@ -104,47 +103,3 @@ def set_title(text: str) -> None:
     from setproctitle import setproctitle
 
     setproctitle(text)
-
-
-class PidFile:
-    """Holds this process's id in a file while a `with` block runs. With no path, it does nothing."""
-
-    def __init__(self, path: str | None) -> None:
-        self.path = path and os.path.abspath(path)
-
-    def __enter__(self) -> Self:
-        if self.path:
-            try:
-                self._claim(self.path)
-            except OSError as error:
-                raise ImproperlyConfigured(f"Cannot write the pid file {self.path}: {error.strerror}.") from None
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.path:
-            with suppress(OSError):
-                os.unlink(self.path)
-
-    def _claim(self, path: str) -> None:
-        with open(path, "a+", errors="replace") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            file.seek(0)
-            written = file.read(64).strip()
-            if len(written) == 64:
-                raise ImproperlyConfigured(f"{path} is not a pid file, and was left as it is. Name another file.")
-            if written.isdecimal() and _is_another_live_process(int(written)):
-                raise ImproperlyConfigured(
-                    f"The pid file {path} names process {written}, which is running. Stop it, or name another file."
-                )
-            file.truncate(0)
-            file.write(f"{os.getpid()}\n")
-
-
-def _is_another_live_process(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except (ProcessLookupError, OverflowError):
-        return False
-    except PermissionError:
-        pass
-    return pid not in (0, os.getpid())

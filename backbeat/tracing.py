@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from backbeat import states
 
 if TYPE_CHECKING:
-    from backbeat.app.running import Run
+    from backbeat.app.run import Run
 
 # A process that has not imported these does not trace. One that has may not either: redis-py imports them.
 _CONTEXT, _TRACE = "opentelemetry.context", "opentelemetry.trace"

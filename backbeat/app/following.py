@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from backbeat import states
 from backbeat.app.request import Request
+from backbeat.backends.chords import Count
 from backbeat.exceptions import Ignore, TaskRevokedError
 from backbeat.result import GroupResult
-from backbeat.results.chords import Tally
 from backbeat.workflows.errbacks import call_errbacks, call_errbacks_of, chord_error
 from backbeat.workflows.launching import Launch
 from backbeat.workflows.steps import COLLECT, Step, arrange, as_list, end_of, parts_of, with_one_result
@@ -119,10 +119,10 @@ def _count(app: "App", member: dict[str, Any], entry: bytes, cause: Request) -> 
     """
     backend, group_id = app.backend, member["group_id"]
 
-    def count() -> Tally | list[bytes]:
+    def count() -> Count | list[bytes]:
         return backend.count_member(group_id, member["task_id"], member.get("group_index"), entry)
 
-    while (entries := app.persistently(count)) is Tally.CLAIMED:
+    while (entries := app.persistently(count)) is Count.CLAIMED:
         time.sleep(_CLAIM_POLL)
     if isinstance(entries, list):
         _send_body(app, group_id, member["chord"], entries, cause)

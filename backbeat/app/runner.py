@@ -13,7 +13,7 @@ from kombu.exceptions import ContentDisallowed, DecodeError
 from backbeat import signals, states, tracing
 from backbeat.app.following import pass_on_failure
 from backbeat.app.request import Request
-from backbeat.app.running import ExceptionInfo, Run
+from backbeat.app.run import ExceptionInfo, Run
 from backbeat.context import current_request
 from backbeat.exceptions import InvalidTaskError, TaskRevokedError
 from backbeat.protocol import bodies, runs

@@ -18,23 +18,23 @@ from backbeat.app.composing import OPTIONS, compose, refuse_unknown
 from backbeat.app.dead import DeadLetters
 from backbeat.app.events import EventDispatcher, Events
 from backbeat.app.routing import Router
-from backbeat.brokers.broker import Broker
+from backbeat.backends import open_backend
+from backbeat.backends.base import Backend
+from backbeat.brokers.broker import NO_RETRY, Broker
 from backbeat.brokers.connection import make_connection
 from backbeat.conf import Settings
 from backbeat.exceptions import StorageError
 from backbeat.outage import Outage
 from backbeat.protocol.messages import Outgoing, new_id
 from backbeat.result import AsyncResult, GroupResult
-from backbeat.result.base import note_child
-from backbeat.results import open_backend
-from backbeat.results.base import Backend
+from backbeat.result.caller import note_child
 from backbeat.workflows.signatures import Signature, signature
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
     from backbeat.app.task import Task
+    from backbeat.backends.rpc import RpcBackend
     from backbeat.control.client import Control
-    from backbeat.results.rpc import RpcBackend
 
 logger = logging.getLogger("backbeat.app")
 T = TypeVar("T")
@@ -180,7 +180,7 @@ class Sender:
             each.message.properties["reply_to"] == replies.name for each in batch
         ):
             self.broker.use(lambda driver: driver.declare([replies]))
-        broker.publish(batch, policy if (conf.task_publish_retry if retry is None else retry) else {"max_retries": 0})
+        broker.publish(batch, policy if (conf.task_publish_retry if retry is None else retry) else NO_RETRY)
         if conf.task_send_sent_event or signals.after_task_publish.receivers:
             for outgoing in batch:
                 self._announce(outgoing)

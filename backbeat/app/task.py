@@ -8,14 +8,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from backbeat import exceptions
-from backbeat.app import following, retrying, running
+from backbeat.app import eager, following, retrying
 from backbeat.app.composing import checked_arguments
 from backbeat.app.current import get_current_app
 from backbeat.app.request import Request
+from backbeat.backends.base import Backend
 from backbeat.context import current_request
 from backbeat.durations import Duration
 from backbeat.result import AsyncResult, EagerResult
-from backbeat.results.base import Backend
 from backbeat.workflows.signatures import Signature, group
 
 if TYPE_CHECKING:
@@ -140,7 +140,7 @@ class Task(Generic[P, R]):
         if self.typing:
             self.check_arguments(args, kwargs)
         if self.app.conf.task_always_eager:
-            return running.run_as_if_sent(self, args, kwargs, {"task_id": task_id, **options})
+            return eager.run_as_if_sent(self, args, kwargs, {"task_id": task_id, **options})
         return self.app.send_task(self.name, args, kwargs, task_id=task_id, task_type=self, **options)
 
     def apply(
@@ -152,7 +152,7 @@ class Task(Generic[P, R]):
         **options: Any,
     ) -> EagerResult[R]:
         """Run the task here and now, as a worker would, retries included."""
-        return running.run_eagerly(self, args, kwargs, {"task_id": task_id, **options}, throw)
+        return eager.run_eagerly(self, args, kwargs, {"task_id": task_id, **options}, throw)
 
     def signature(self, args: Any = None, kwargs: Any = None, options: Any = None, **more: Any) -> Signature:
         return Signature(self.name, args, kwargs, options, app=self.app, **more)

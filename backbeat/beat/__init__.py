@@ -4,7 +4,7 @@ Celery's interface    entry, scheduler (with agenda), persistent; service, embed
 Reading jobs          declare, checks, code
 Policy, with no I/O   records, timetable, plan, slots, runs
 One beat at work      node, engine, courier, releases, retention, election
-Other processes       ledger for workers; overview, live, views and why for people
+Other processes       ledger for workers; overview, live, backfill, views and why for people; shelves from Celery
 Storage               book, over one of stores/
 """
 

@@ -50,7 +50,7 @@ class Change:
 C = TypeVar("C", bound=Change)
 
 
-class Reading(NamedTuple):
+class Snapshot(NamedTuple):
     """Records, with the store's time when they were read."""
 
     now: int
@@ -69,12 +69,12 @@ class Book:
         self.store = store
         self.app_name = app_name
 
-    def due(self, limit: int) -> tuple[Reading, int | None]:
+    def due(self, limit: int) -> tuple[Snapshot, int | None]:
         """What is due, and when the next thing will be."""
         now, rows, following = self.store.due(limit)
         return self._sorted(now, rows), following
 
-    def read(self, jobs: Iterable[str] = (), runs: Iterable[str] = ()) -> Reading:
+    def read(self, jobs: Iterable[str] = (), runs: Iterable[str] = ()) -> Snapshot:
         return self._sorted(*self.store.get([*(("job", key) for key in jobs), *(("run", key) for key in runs)]))
 
     def scan(self, kind: type[R], keys: Sequence[str] | None = None) -> Iterator[R]:
@@ -117,10 +117,10 @@ class Book:
                 continue
         raise StorageError(f"Others changed the same job first, {_MOST_TRIES} times running.")
 
-    def _sorted(self, now: int, rows: list[Row]) -> Reading:
+    def _sorted(self, now: int, rows: list[Row]) -> Snapshot:
         records = self._load(rows)
         jobs = {record.name: record for record in records if record.kind == "job"}
-        return Reading(now, jobs, {record.id: record for record in records if record.kind == "run"})
+        return Snapshot(now, jobs, {record.id: record for record in records if record.kind == "run"})
 
     def _load(self, rows: list[Row]) -> list[Any]:
         records = []

@@ -13,13 +13,13 @@ from backbeat.beat.entry import evaluated
 from backbeat.beat.instants import moment_of, span
 from backbeat.beat.records import Job, Run
 from backbeat.beat.stores.location import Location, namespace_of
+from backbeat.brokers.broker import NO_RETRY
 from backbeat.exceptions import QueueNotFound
 from backbeat.protocol.messages import Outgoing
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
 
-_NO_RETRY = {"max_retries": 0}
 
 #: For each run's id: how long the broker will hold it back, or why it was not sent.
 Receipts = dict[str, int | Exception]
@@ -81,7 +81,7 @@ class Courier:
         """Raise BrokerAway unless the broker answers."""
         queue = self._app.router.declared[0]
         try:
-            self._app.broker.use(lambda driver: driver.size(queue), _NO_RETRY)
+            self._app.broker.use(lambda driver: driver.size(queue), NO_RETRY)
         except OperationalError as error:
             raise BrokerAway(str(error.__cause__ or error)) from error
 
@@ -98,7 +98,7 @@ class Courier:
                 return not channel.queue_declare(queue=queue, passive=True).consumer_count
 
         try:
-            return queue is None or self._app.broker.use(look, _NO_RETRY)
+            return queue is None or self._app.broker.use(look, NO_RETRY)
         except (OperationalError, QueueNotFound):
             return True
 

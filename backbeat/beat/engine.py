@@ -9,7 +9,7 @@ from kombu.exceptions import OperationalError
 
 from backbeat import signals
 from backbeat.beat import runs, slots
-from backbeat.beat.book import Book, Reading
+from backbeat.beat.book import Book, Snapshot
 from backbeat.beat.code import Code, OtherCode
 from backbeat.beat.instants import SECOND, moment_of
 from backbeat.beat.plan import Notice, Plan
@@ -101,11 +101,11 @@ class Engine:
         self._book.make(confirmations)
         return receipts
 
-    def _plan(self, due: Reading, settled: bool) -> list[Plan]:
+    def _plan(self, due: Snapshot, settled: bool) -> list[Plan]:
         now, jobs, known = due.now, due.jobs, due.runs
         more_jobs = {run.job for run in known.values()} - jobs.keys()
         more_runs = {key for job in jobs.values() for key in job.active} - known.keys()
-        more = self._book.read(more_jobs, more_runs) if more_jobs or more_runs else Reading(now, {}, {})
+        more = self._book.read(more_jobs, more_runs) if more_jobs or more_runs else Snapshot(now, {}, {})
         may_hold = cache(self._post.may_hold)
         plans: list[Plan] = []
         shared: dict[str, Plan] = {}

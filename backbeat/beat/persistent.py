@@ -84,9 +84,9 @@ class PersistentScheduler(Scheduler):
         book = self._node.book
 
         def count_a_run() -> None:
-            reading, change = book.read(jobs=[entry.name]), Change()
-            for job in reading.jobs.values():
-                job.runs, job.last = job.runs + 1, reading.now
+            snapshot, change = book.read(jobs=[entry.name]), Change()
+            for job in snapshot.jobs.values():
+                job.runs, job.last = job.runs + 1, snapshot.now
                 change.put(job)
             book.commit(change)
 

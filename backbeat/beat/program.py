@@ -16,6 +16,7 @@ from backbeat.beat.persistent import PersistentScheduler
 from backbeat.beat.service import Service
 from backbeat.conf.settings import Layer
 from backbeat.logs import milestones
+from backbeat.pidfile import PidFile
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -61,7 +62,7 @@ class Beat:
     def run(self) -> None:
         """Run until SIGTERM or SIGINT."""
         app = self.app
-        with processes.PidFile(self.pidfile):
+        with PidFile(self.pidfile):
             app.import_modules()
             app.finalize()
             text = self.banner()

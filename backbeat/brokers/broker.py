@@ -21,6 +21,8 @@ from backbeat.storage.lending import Lender
 
 T = TypeVar("T")
 
+#: The policy of a caller that would rather hear of a fault at once.
+NO_RETRY = {"max_retries": 0}
 _MOST_A_SEND = 1000
 _PLUMBING = sys.stdlib_module_names | {"gevent", "eventlet"}
 _CLIENTS = ("amqp", "kombu", "redis", "pymongo", "backbeat.brokers", "backbeat.storage")

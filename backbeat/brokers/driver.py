@@ -83,9 +83,9 @@ class Driver:
                     self.connection.drain_events(timeout=0)
 
     def _join(self, hub: Any) -> Callable[[], None]:
-        lease = _HubLease(hub)
-        self.connection.register_with_event_loop(lease)
-        return lease.end
+        borrowed = _BorrowedHub(hub)
+        self.connection.register_with_event_loop(borrowed)
+        return borrowed.end
 
     def sever(self) -> None:
         """Make every later call on this broken connection fail at once, rather than wait for its time-out."""
@@ -128,7 +128,7 @@ class Driver:
                 yield *as_dead_letter(held), held
 
 
-class _HubLease:
+class _BorrowedHub:
     """The Hub as a transport sees it. It remembers what the transport adds, because kombu never takes that back."""
 
     def __init__(self, hub: Any) -> None:

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from backbeat.beat.shelves import read_last_runs
 from backbeat.cli.context import give, pass_app
 from backbeat.cli.output import json_option, print_json, print_table
-from backbeat.cli.shelves import read_last_runs
 
 if TYPE_CHECKING:
     from backbeat.app.app import App

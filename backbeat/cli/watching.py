@@ -49,7 +49,7 @@ def steps(app: "App") -> tuple[Any, ...]:
 def beat(program: "Beat") -> AbstractContextManager[None]:
     if not program.app.conf.beat_http and not systemd.is_listening():
         return nullcontext()
-    from backbeat.web.beat import reporting
+    from backbeat.web.lone_beat import reporting
 
     return reporting(program.app)
 

@@ -73,8 +73,9 @@ def worker(
     settings: tuple[str, ...], include: tuple[str, ...], pidfile: str | None, purge: bool, **options: Any
 ) -> None:
     """Run tasks, and with -B the schedule too."""
+    from backbeat.pidfile import PidFile
     from backbeat.pools import pool_class
-    from backbeat.processes import PidFile, set_title
+    from backbeat.processes import set_title
     from backbeat.worker.banner import banner
     from backbeat.worker.names import file_name, node_name
     from backbeat.worker.worker import Worker

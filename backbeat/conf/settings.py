@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 from backbeat.conf import celery_names, files, sources
 from backbeat.conf.declared.beat import BeatSettings
 from backbeat.conf.declared.broker import BrokerSettings, ResultSettings
-from backbeat.conf.declared.fleet import FleetSettings
-from backbeat.conf.declared.ops import MonitoringSettings
+from backbeat.conf.declared.control import ControlSettings
+from backbeat.conf.declared.monitoring import MonitoringSettings
 from backbeat.conf.declared.task import RoutingSettings, TaskSettings
 from backbeat.conf.declared.worker import LogSettings, WorkerSettings
 from backbeat.conf.setting import Setting
@@ -50,7 +50,7 @@ class Settings(
     WorkerSettings,
     LogSettings,
     BeatSettings,
-    FleetSettings,
+    ControlSettings,
     MonitoringSettings,
 ):
     """Read and written as attributes or as keys. A wrong name or value is refused when it is given.

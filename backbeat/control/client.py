@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from backbeat.conf import kinds
 from backbeat.control.mailbox import Mailbox
-from backbeat.control.revocations import Ledger, open_ledger
+from backbeat.control.revocations import RevocationRecord, open_record
 from backbeat.durations import Duration, to_seconds
 from backbeat.exceptions import BackbeatWarning
 
@@ -29,8 +29,8 @@ class Control:
         self.mailbox = Mailbox(app)
 
     @cached_property
-    def ledger(self) -> Ledger:
-        return open_ledger(self.app)
+    def revocations(self) -> RevocationRecord:
+        return open_record(self.app)
 
     def broadcast(
         self,
@@ -79,7 +79,7 @@ class Control:
         return self.broadcast("revoke", arguments, destination, **options)
 
     def record_revoked(self, ids: list[str]) -> None:
-        self.ledger.add(ids)
+        self.revocations.add(ids)
         self.app.backend.mark_as_revoked(ids)
 
     def terminate(

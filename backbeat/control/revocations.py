@@ -26,7 +26,7 @@ _MIGRATIONS = [
 _ROWS_AT_ONCE = 400
 
 
-class Ledger:
+class RevocationRecord:
     """Keeps the newest `MOST_KEPT` ids, each for `life` seconds. This one has nowhere to keep them."""
 
     def __init__(self, life: float) -> None:
@@ -40,7 +40,7 @@ class Ledger:
         return {}
 
 
-class RedisLedger(Ledger):
+class RedisRecord(RevocationRecord):
     def __init__(self, life: float, use: Callable[[Callable[[Any], Any]], Any], prefix: str) -> None:
         super().__init__(life)
         self._use, self._prefix = use, prefix + "backbeat:"
@@ -67,7 +67,7 @@ class RedisLedger(Ledger):
         return {task_id.decode(): float(expires) for task_id, expires in zip(words[::2], words[1::2], strict=True)}
 
 
-class SqlLedger(Ledger):
+class SqlRecord(RevocationRecord):
     """`open_database` gives SQLite's or PostgreSQL's, and `mark` is how that one writes a parameter."""
 
     def __init__(self, life: float, open_database: Callable[[], Any], mark: str) -> None:
@@ -95,7 +95,7 @@ class SqlLedger(Ledger):
         return dict(self._prepared()("SELECT * FROM backbeat_revoked WHERE expires > ? ORDER BY expires", time.time()))
 
 
-class QueueLedger(Ledger):
+class QueueRecord(RevocationRecord):
     """On RabbitMQ with no other store: a queue that is read, but never emptied."""
 
     _MOST_MESSAGES = 10_000
@@ -133,19 +133,19 @@ class QueueLedger(Ledger):
         return found
 
 
-def open_ledger(app: "App") -> Ledger:
+def open_record(app: "App") -> RevocationRecord:
     """In the broker if it is Redis or SQLite; else in the result backend; else in a RabbitMQ queue."""
     life, broker = app.conf.control_revoke_expires, app.broker
     backend: Any = app.backend
     if broker.kind == "redis":
         prefix = app.conf.broker_transport_options.get("global_keyprefix", "")
-        return RedisLedger(life, lambda work: broker.use(lambda driver: work(driver.channel.queues.link)), prefix)
+        return RedisRecord(life, lambda work: broker.use(lambda driver: work(driver.channel.queues.link)), prefix)
     if broker.kind == "sqlite":
-        return SqlLedger(life, lambda: broker.use(lambda driver: driver.channel.database), "?")
+        return SqlRecord(life, lambda: broker.use(lambda driver: driver.channel.database), "?")
     if not backend.is_shared:
-        return QueueLedger(life, app) if broker.kind == "amqp" else Ledger(life)
+        return QueueRecord(life, app) if broker.kind == "amqp" else RevocationRecord(life)
     if urls.scheme(backend.url) == "sqlite":
-        return SqlLedger(life, lambda: backend.database, "?")
+        return SqlRecord(life, lambda: backend.database, "?")
     if urls.scheme(backend.url).startswith("postgres"):
-        return SqlLedger(life, lambda: backend.client, "%s")
-    return RedisLedger(life, backend.client.use, backend.prefix)
+        return SqlRecord(life, lambda: backend.client, "%s")
+    return RedisRecord(life, backend.client.use, backend.prefix)

@@ -1,6 +1,6 @@
 """Tasks' results, as their callers see them."""
 
-from backbeat.result.base import allow_join_result
+from backbeat.result.caller import allow_join_result
 from backbeat.result.groups import GroupResult, ResultSet, result_from_tuple
 from backbeat.result.single import AsyncResult, EagerResult
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from backbeat import states
+from backbeat.backends.base import Backend, Meta
 from backbeat.durations import Duration
 from backbeat.protocol.messages import new_id
-from backbeat.result.base import current_app, refuse_to_wait_in_a_task
+from backbeat.result.caller import current_app, refuse_to_wait_in_a_task
 from backbeat.result.single import AsyncResult, ancestors_of, as_they_end
-from backbeat.results.base import Backend, Meta
 
 if TYPE_CHECKING:
     from backbeat.app.app import App

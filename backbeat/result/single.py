@@ -8,11 +8,11 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from backbeat import states
+from backbeat.backends.base import Backend, Meta, not_ready
 from backbeat.durations import Duration, to_seconds
 from backbeat.protocol.messages import instant
-from backbeat.result.base import current_app, refuse_to_wait_in_a_task
+from backbeat.result.caller import current_app, refuse_to_wait_in_a_task
 from backbeat.result.watcher import SLOWEST_POLL, promises_lock, watch
-from backbeat.results.base import Backend, Meta, not_ready
 
 if TYPE_CHECKING:
     from backbeat.app.app import App

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from backbeat.conf.queues import queues_in_use
+from backbeat.app.queues import queues_in_use
 from backbeat.durations import Duration, to_seconds
 from backbeat.testing.isolation import ORIGIN, isolated
 from backbeat.worker.worker import Worker

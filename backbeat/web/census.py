@@ -1,9 +1,8 @@
-"""The state of an app's queues and jobs, read from its broker and from beat's store."""
+"""How an app's jobs are doing, read from beat's store."""
 
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 from backbeat.beat.book import BATCH, Book
 from backbeat.beat.instants import SECOND
@@ -14,7 +13,6 @@ from backbeat.beat.stores.location import locate, namespace_of
 if TYPE_CHECKING:
     from backbeat.app.app import App
 
-NO_RETRY = {"max_retries": 0}
 #: Stands for all the jobs that have no series of their own.
 OTHERS = "(other)"
 UNUSUAL_STATES = ("late", "failing", "paused")
@@ -22,18 +20,6 @@ UNUSUAL_STATES = ("late", "failing", "paused")
 #: A slot that no beat has claimed, or a run that no worker has begun, is late after this long.
 _GRACE = 5 * SECOND
 _RECENT_RUNS = 1000
-
-
-class Backlog(NamedTuple):
-    depths: dict[str, int]
-    dead_letters: int
-
-
-def read_backlog(app: "App", queues: Iterable[Any]) -> Backlog:
-    listed = list(queues)
-    return app.broker.use(
-        lambda driver: Backlog({each.name: driver.size(each) for each in listed}, driver.count_dead_letters()), NO_RETRY
-    )
 
 
 @dataclass
@@ -78,7 +64,7 @@ def state_of(job: Job, has_waiting_run: bool, now: int) -> str:
     return "failing" if job.failures or job.problem else "ok"
 
 
-class Jobs:
+class JobReader:
     """Reads the store as it is, whatever this process's own code says."""
 
     def __init__(self, app: "App") -> None:

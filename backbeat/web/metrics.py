@@ -9,7 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from backbeat.beat.lookup import scheduler_class
 from backbeat.beat.persistent import PersistentScheduler
 from backbeat.beat.stores.location import locate
-from backbeat.web.census import Backlog, Census, Jobs, read_backlog
+from backbeat.web.backlog import Backlog, read_backlog
+from backbeat.web.census import Census, JobReader
 from backbeat.web.health import Checkup
 from backbeat.web.readings import Reading
 from backbeat.web.server import Reply
@@ -43,7 +44,7 @@ class Metrics:
         self._census: Reading[Census] | None = None
         sees_store = worker is None or worker.beat is not None or locate(app).mode == "shared"
         if sees_store and issubclass(scheduler_class(app.conf.beat_scheduler), PersistentScheduler):
-            jobs, most = Jobs(app), app.conf.metrics_max_jobs
+            jobs, most = JobReader(app), app.conf.metrics_max_jobs
             self._readings["store"] = Reading(jobs.beats, **launch)
             self._census = Reading(lambda: jobs.census(most), **launch)
         self._tally = Tally(app.tasks)

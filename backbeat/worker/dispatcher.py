@@ -21,9 +21,9 @@ from backbeat.protocol.failures import brief
 from backbeat.worker.admission import Admission
 from backbeat.worker.clerk import Clerk
 from backbeat.worker.prefetch import Prefetch
-from backbeat.worker.slots import SlotKeeper
+from backbeat.worker.request import WorkerRequest
+from backbeat.worker.scheduled_runs import RunKeeper
 from backbeat.worker.task_events import TaskEvents
-from backbeat.worker.views import WorkerRequest
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -66,7 +66,7 @@ class Dispatcher:
         self._in_pool = 0
         self._looking = self._must_flush = False
         self._clerk = Clerk(loop)
-        self._slot_keeper: SlotKeeper | None = None
+        self._run_keeper: RunKeeper | None = None
 
     def send_events_with(self, events: TaskEvents | None) -> None:
         self._events = events
@@ -115,8 +115,8 @@ class Dispatcher:
             if (task := self.admission.admit(delivery)) is not None:
                 if announcing:
                     self._announce(delivery)
-                if "backbeat_job" in delivery.message.headers and self._slot_keeper is None:
-                    self._slot_keeper = SlotKeeper(self)
+                if "backbeat_job" in delivery.message.headers and self._run_keeper is None:
+                    self._run_keeper = RunKeeper(self)
         except Exception as error:
             logger.exception("A message could not be admitted")
             self.park(delivery, f"it could not be admitted: {error!r}")
@@ -268,5 +268,5 @@ class Dispatcher:
 
     def stop(self) -> None:
         self._clerk.stop()
-        if self._slot_keeper:
-            self._slot_keeper.stop()
+        if self._run_keeper:
+            self._run_keeper.stop()

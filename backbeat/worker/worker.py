@@ -21,8 +21,8 @@ from backbeat.timers.hub import Hub
 from backbeat.worker.assembly import assemble
 from backbeat.worker.banner import cautions
 from backbeat.worker.names import node_name
+from backbeat.worker.request import WorkerRequest
 from backbeat.worker.runtime import choose_runtime
-from backbeat.worker.views import WorkerRequest
 
 if TYPE_CHECKING:
     from backbeat.app.app import App

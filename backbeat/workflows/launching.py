@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from backbeat.protocol.messages import Outgoing
 from backbeat.result import AsyncResult, GroupResult
-from backbeat.result.base import note_child
+from backbeat.result.caller import note_child
 from backbeat.workflows.steps import Step, body_of, end_of, feed, give_ids, header_of, members_of, parts_of
 
 if TYPE_CHECKING:

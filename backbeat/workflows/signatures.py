@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from backbeat.protocol.failures import brief
 from backbeat.protocol.messages import new_id
-from backbeat.result.base import current_app
+from backbeat.result.caller import current_app
 from backbeat.workflows.eager import run_here
 from backbeat.workflows.launching import Launch, result_of, sending_options
 from backbeat.workflows.steps import arrange, as_list, give_ids

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import orjson
 
 from backbeat import urls
+from backbeat.app.queues import queues_in_use
 from backbeat.beat.overview import UnknownJob
 from backbeat.beat.stores.location import locate
 from backbeat.beat.views import HistoryRow, JobInfo, history_row
-from backbeat.conf.queues import queues_in_use
 from backbeat.exceptions import ImproperlyConfigured, QueueNotFound, StorageError
 from backbeat.protocol.deliveries import DeadLetter
-from backbeat.web.census import UNUSUAL_STATES, Backlog, Jobs, read_backlog, state_of
+from backbeat.web.backlog import Backlog, read_backlog
+from backbeat.web.census import UNUSUAL_STATES, JobReader, state_of
 from backbeat.web.dashboard import figures, words
 from backbeat.web.dashboard.roster import Member, Roster
 from backbeat.web.readings import Reading
@@ -74,7 +75,7 @@ class Pages:
     def __init__(self, app: "App") -> None:
         app.import_modules()
         self._app = app
-        self._jobs = Jobs(app)
+        self._jobs = JobReader(app)
         self._roster = Roster(app)
         self._queues = queues_in_use(app)
         self._consumed: set[str] = set()

@@ -10,7 +10,7 @@ from backbeat.conf.secrets import masked
 from backbeat.control.client import task_ids
 from backbeat.protocol.deliveries import Delivery
 from backbeat.worker.control.panel import State, inspect_command
-from backbeat.worker.views import WorkerRequest
+from backbeat.worker.request import WorkerRequest
 
 _MOST_SCHEDULED = 1000
 

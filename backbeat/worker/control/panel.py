@@ -43,14 +43,14 @@ class Command(NamedTuple):
 COMMANDS: dict[str, Command] = {}
 
 
-class Registrar(Protocol):
+class _Decorator(Protocol):
     @overload
     def __call__(self, function: Function, /) -> Function: ...
     @overload
     def __call__(self, **facts: Any) -> Callable[[Function], Function]: ...
 
 
-def _decorator(kind: str) -> Registrar:
+def _decorator(kind: str) -> _Decorator:
     def register(function: Any = None, /, *, name: str | None = None, alias: str | None = None, **facts: Any) -> Any:
         if function is None:
             return lambda function: register(function, name=name, alias=alias, **facts)

@@ -37,16 +37,16 @@ class Revocations:
         """Read what was revoked while this worker was not listening. If the record is away, work begins without it."""
         found: dict[str, float] = {}
         try:
-            return self._note(self._control.ledger.load())
+            return self._note(self._control.revocations.load())
         except _AWAY as error:
             self._outage.failed(error)
         self._clerk.submit(
-            lambda: found.update(self._outage.persist(self._control.ledger.load, _AWAY)), lambda: self._note(found)
+            lambda: found.update(self._outage.persist(self._control.revocations.load, _AWAY)), lambda: self._note(found)
         )
 
     def add(self, task_ids: Iterable[str], signum: int | None = None) -> list[str]:
         """With `signum`, end those that are running, and return their ids."""
-        wanted = dict.fromkeys(task_ids, time.time() + self._control.ledger.life)
+        wanted = dict.fromkeys(task_ids, time.time() + self._control.revocations.life)
         running = {each.id for each in list(self._consumer.pool.running)}
         news = [each for each in wanted if each not in self.ids]
         self._note(wanted)
@@ -55,7 +55,7 @@ class Revocations:
         return self._consumer.dispatcher.revoke(wanted, signum) if signum else []
 
     def _record(self, task_ids: list[str], running: set[str]) -> None:
-        self._control.ledger.add(task_ids)
+        self._control.revocations.add(task_ids)
         self._consumer.app.backend.mark_as_revoked([each for each in task_ids if each not in running])
 
     def _note(self, expiries: Mapping[str, float]) -> None:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from backbeat import signals, systemd
 from backbeat.beat.persistent import PersistentScheduler
 from backbeat.bootsteps import Health
-from backbeat.web.census import NO_RETRY, Jobs
+from backbeat.brokers.broker import NO_RETRY
+from backbeat.web.census import JobReader
 from backbeat.web.endpoint import Endpoint
 from backbeat.web.health import overall
 
@@ -52,7 +53,7 @@ class _Vitals:
             "Broker": lambda: app.broker.use(lambda driver: driver.size(app.router.declared[0]), NO_RETRY)
         }
         if isinstance(service.scheduler, PersistentScheduler):
-            asks["Store"] = Jobs(app).book.release
+            asks["Store"] = JobReader(app).book.release
         self._probes = {label: _Probe(ask, self.ended) for label, ask in asks.items()}
         self._service = service
 

@@ -4,8 +4,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from backbeat.results.base import Backend
-from backbeat.results.chords import CLAIM_SECONDS, Tally
+from backbeat.backends.base import Backend
+from backbeat.backends.chords import CLAIM_SECONDS, Count
 
 T = TypeVar("T")
 #: Runs one statement, and returns its rows.
@@ -59,20 +59,20 @@ class SqlBackend(Backend):
         self.transact(insert)
         self._note_write()
 
-    def count_member(self, group_id: str, task_id: str, index: int | None, entry: bytes) -> Tally | list[bytes]:
-        def count(query: Query) -> Tally | list[bytes]:
+    def count_member(self, group_id: str, task_id: str, index: int | None, entry: bytes) -> Count | list[bytes]:
+        def count(query: Query) -> Count | list[bytes]:
             # This first write locks the chord's row, so its members are counted one at a time.
             query("UPDATE {chords} SET expires = {now} + ? WHERE id = ?", (self.chord_life, group_id))
             sql = "SELECT missing, claimed_until > {now} FROM {chords} WHERE id = ? AND done = 0"
             if not (rows := query(sql, (group_id,))):
-                return Tally.NOTHING_TO_DO
+                return Count.NOTHING_TO_DO
             missing, is_claimed = rows[0]
             if not query("SELECT 1 FROM {members} WHERE chord = ? AND task_id = ?", (group_id, task_id)):
                 missing -= 1
                 query("INSERT INTO {members} VALUES (?, ?, ?, ?)", (group_id, task_id, index or 0, entry))
                 query("UPDATE {chords} SET missing = ? WHERE id = ?", (missing, group_id))
             if missing > 0 or is_claimed:
-                return Tally.CLAIMED if is_claimed else Tally.NOTHING_TO_DO
+                return Count.CLAIMED if is_claimed else Count.NOTHING_TO_DO
             query("UPDATE {chords} SET claimed_until = {now} + ? WHERE id = ?", (CLAIM_SECONDS, group_id))
             return [row[0] for row in query("SELECT entry FROM {members} WHERE chord = ? ORDER BY place", (group_id,))]
 

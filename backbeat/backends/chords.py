@@ -8,6 +8,6 @@ CLAIM_SECONDS = 6
 SHORTEST_LIFE = 86400
 
 
-class Tally(Enum):
+class Count(Enum):
     NOTHING_TO_DO = 0  # Members are missing, or the body has been sent.
     CLAIMED = 1  # Another process is sending the body. It may yet die, so ask again.

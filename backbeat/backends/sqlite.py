@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
-from backbeat.results.sql import Query, SqlBackend
+from backbeat.backends.sql import Query, SqlBackend
 from backbeat.storage.sqlite import Database, path_of
 
 T = TypeVar("T")

@@ -4,12 +4,12 @@ import math
 import time
 from collections.abc import Generator, Sequence
 
+from backbeat.backends.base import GROUP_PREFIX, Backend
+from backbeat.backends.chords import CLAIM_SECONDS, SHORTEST_LIFE, Count
 from backbeat.conf import Settings
 from backbeat.exceptions import ImproperlyConfigured, StorageError
 from backbeat.outage import LONGEST_PAUSE
 from backbeat.protocol.messages import new_id
-from backbeat.results.base import GROUP_PREFIX, Backend
-from backbeat.results.chords import CLAIM_SECONDS, SHORTEST_LIFE, Tally
 from backbeat.storage.lending import Lender
 from backbeat.storage.redis import Client, Link, Script, redis
 
@@ -49,11 +49,11 @@ class RedisBackend(Backend):
         expiry = ("EX", math.ceil(self.chord_life)) if self.chord_life else ()
         self.client.pipeline([*[("DEL", claim)] * afresh, ("SET", size_key, size, *expiry)])
 
-    def count_member(self, group_id: str, task_id: str, index: int | None, entry: bytes) -> Tally | list[bytes]:
+    def count_member(self, group_id: str, task_id: str, index: int | None, entry: bytes) -> Count | list[bytes]:
         place = "+inf" if index is None else index
         arguments = (f"{task_id}:{place}", place, entry, math.ceil(self.chord_life or 0), CLAIM_SECONDS, new_id())
         answer = self.client.run(_COUNT, self._chord_keys(group_id), arguments)
-        return answer if isinstance(answer, list) else Tally(answer)
+        return answer if isinstance(answer, list) else Count(answer)
 
     def close_chord(self, group_id: str) -> None:
         claim, *others = self._chord_keys(group_id)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
+from backbeat.backends.sql import Query, SqlBackend
 from backbeat.conf import Settings
-from backbeat.results.sql import Query, SqlBackend
 from backbeat.storage.postgres import Client, Connection
 
 T = TypeVar("T")

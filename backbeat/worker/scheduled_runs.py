@@ -16,7 +16,7 @@ logger = logging.getLogger("backbeat.worker")
 _INTERVAL = 1.0
 
 
-class SlotKeeper:
+class RunKeeper:
     def __init__(self, dispatcher: "Dispatcher") -> None:
         from backbeat.beat.ledger import RunLedger
 

@@ -1,5 +1,5 @@
 -- Counts one member of a chord, in the keys that Celery's workers count in.
--- Returns 0 or 1, as in `Tally`; or, to the one caller that must send the body, every entry in order.
+-- Returns 0 or 1, as in `Count`; or, to the one caller that must send the body, every entry in order.
 local claim, counted, entries, size, adjustment = unpack(KEYS)
 local member, position, entry, life, claim_seconds, token = unpack(ARGV)
 

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 from backbeat import urls
+from backbeat.backends.base import Backend, NoBackend
 from backbeat.conf import Settings
 from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
 from backbeat.imports import resolve
-from backbeat.results.base import Backend, NoBackend
 
 _BACKENDS = {
-    "sqlite": "backbeat.results.sqlite:SqliteBackend",
-    **dict.fromkeys(("redis", "rediss", "sentinel", "redis+socket", "socket"), "backbeat.results.redis:RedisBackend"),
-    **dict.fromkeys(("postgresql", "postgres", "postgresql+psycopg"), "backbeat.results.postgres:PostgresBackend"),
-    "rpc": "backbeat.results.rpc:RpcBackend",
+    "sqlite": "backbeat.backends.sqlite:SqliteBackend",
+    **dict.fromkeys(("redis", "rediss", "sentinel", "redis+socket", "socket"), "backbeat.backends.redis:RedisBackend"),
+    **dict.fromkeys(("postgresql", "postgres", "postgresql+psycopg"), "backbeat.backends.postgres:PostgresBackend"),
+    "rpc": "backbeat.backends.rpc:RpcBackend",
 }
 _NOT_CELERYS_TABLES = (
     "Backbeat keeps SQL results in tables of its own, which Celery does not read. "

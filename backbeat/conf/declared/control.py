@@ -2,7 +2,7 @@ from backbeat.conf.kinds import boolean, period, text
 from backbeat.conf.setting import Setting
 
 
-class FleetSettings:
+class ControlSettings:
     """Remote control and events"""
 
     worker_enable_remote_control = Setting(boolean, True, "Answer remote commands, and heed revocations.")

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from kombu.serialization import registry
 
 from backbeat import states, urls
+from backbeat.backends.chords import SHORTEST_LIFE, Count
 from backbeat.conf import Settings
 from backbeat.exceptions import ImproperlyConfigured, TaskRevokedError, TimeoutError
 from backbeat.protocol import bodies, failures
-from backbeat.results.chords import SHORTEST_LIFE, Tally
 
 if TYPE_CHECKING:
     from backbeat.app.request import Request
@@ -173,10 +173,10 @@ class Backend(ABC):
         """Before any member is sent. Only `afresh` lets a chord that has finished run again."""
         self.require_chords()
 
-    def count_member(self, group_id: str, task_id: str, index: int | None, entry: bytes) -> Tally | list[bytes]:
+    def count_member(self, group_id: str, task_id: str, index: int | None, entry: bytes) -> Count | list[bytes]:
         """Count a member once, however often it comes. Whoever is given all the entries must send the body."""
         self.require_chords()
-        return Tally.NOTHING_TO_DO
+        return Count.NOTHING_TO_DO
 
     def close_chord(self, group_id: str) -> None:
         """The body has been sent."""

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from kombu import Consumer, Producer, Queue
 
+from backbeat.backends.base import KEY_PREFIX, Backend, Meta
 from backbeat.conf import Settings
 from backbeat.exceptions import BackendError, ImproperlyConfigured
 from backbeat.protocol.messages import new_id
-from backbeat.results.base import KEY_PREFIX, Backend, Meta
 from backbeat.storage.lending import Lender
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _LONGEST_TURN = 0.05
 _GLANCE = 0.002
 
 
-class _Mailbox:
+class _Replies:
     """One process's reply queue, and the latest state of each task that has arrived on it."""
 
     def __init__(self, broker: "Broker", life: float) -> None:
@@ -76,19 +76,19 @@ class RpcBackend(Backend):
     def __init__(self, url: str, conf: Settings, broker: "Broker") -> None:
         super().__init__(url, conf)
         self._broker = broker
-        self._mailboxes: dict[int, _Mailbox] = {}
+        self._replies_by_pid: dict[int, _Replies] = {}
 
     @property
-    def _mailbox(self) -> _Mailbox:
+    def _replies(self) -> _Replies:
         pid = os.getpid()
-        return self._mailboxes.get(pid) or self._mailboxes.setdefault(
-            pid, _Mailbox(self._broker, self.expires or 86400)
+        return self._replies_by_pid.get(pid) or self._replies_by_pid.setdefault(
+            pid, _Replies(self._broker, self.expires or 86400)
         )
 
     @property
     def reply_queue(self) -> Any:
         """Must exist before a task that names it is sent."""
-        return self._mailbox.queue
+        return self._replies.queue
 
     def store_meta(self, meta: Meta, request: "Request | None") -> None:
         body = self.encode(meta)
@@ -105,19 +105,19 @@ class RpcBackend(Backend):
         raise ImproperlyConfigured("rpc:// stores nothing, so it cannot save a group. Use Redis, PostgreSQL or SQLite.")
 
     def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
-        self._mailbox.collect(_GLANCE)
-        return [self._mailbox.arrived.get(key) for key in keys]
+        self._replies.collect(_GLANCE)
+        return [self._replies.arrived.get(key) for key in keys]
 
     def delete(self, key: str) -> None:
-        self._mailbox.arrived.pop(key, None)
+        self._replies.arrived.pop(key, None)
 
     def watch(self, keys: set[str], deadline: float) -> Generator[tuple[str, bytes], None, None]:
-        mailbox = self._mailbox
+        replies = self._replies
         left = _GLANCE
         while left > 0:
-            mailbox.collect(min(left, _LONGEST_TURN))
-            yield from [(key, value) for key in keys if (value := mailbox.arrived.get(key))]
+            replies.collect(min(left, _LONGEST_TURN))
+            yield from [(key, value) for key in keys if (value := replies.arrived.get(key))]
             left = deadline - time.monotonic()
 
     def close(self) -> None:
-        self._mailbox.close()
+        self._replies.close()

@@ -11,17 +11,12 @@ from typing import TYPE_CHECKING, Any
 from kombu.exceptions import EncodeError
 
 from backbeat import signals, states
-from backbeat.app.composing import checked_arguments
 from backbeat.app.following import Sequel, pass_on_failure
 from backbeat.app.request import Request
 from backbeat.app.retrying import after_automatic_retry
-from backbeat.context import current_request
 from backbeat.exceptions import Ignore, Reject, Retry, TaskRevokedError
-from backbeat.protocol import bodies
 from backbeat.protocol.failures import brief
-from backbeat.protocol.messages import new_id
 from backbeat.protocol.runs import Abandon, Abort
-from backbeat.result import EagerResult
 
 if TYPE_CHECKING:
     from backbeat.app.task import Task
@@ -196,40 +191,3 @@ class Run:
             signals.task_internal_error.send(
                 self.task, request=self.request, exception=error, traceback=einfo.tb, einfo=einfo, **call
             )
-
-
-def run_as_if_sent(task: "Task[..., Any]", args: Any, kwargs: Any, options: dict[str, Any]) -> EagerResult[Any]:
-    """For `task_always_eager`. The arguments go through the serialiser, so that a test meets what a worker would."""
-    serializer = options.get("serializer") or task.serializer or task.app.conf.task_serializer
-    try:
-        content_type, encoding, data = bodies.encode(checked_arguments(args, kwargs), serializer)
-    except EncodeError as error:
-        raise EncodeError(f"The arguments of {task.name} cannot be serialised: {error}.") from None
-    args, kwargs = bodies.decode(data, content_type, encoding, [content_type])
-    return run_eagerly(task, args, kwargs, options, None)
-
-
-def run_eagerly(
-    task: "Task[..., Any]", args: Any, kwargs: Any, options: dict[str, Any], throw: bool | None
-) -> EagerResult[Any]:
-    task.app.refuse_unknown(options)
-    task.app.finalize()
-    task_id, retries = str(options.get("task_id") or new_id()), options.get("retries") or 0
-    call: Any = checked_arguments(args, kwargs)
-    parent = current_request.get()
-    lineage = {"root_id": parent.root_id if parent else task_id, "parent_id": parent and parent.id}
-    links = {"callbacks": options.get("link"), "errbacks": options.get("link_error")}
-    while call:
-        headers = {**(options.get("headers") or {}), **lineage, "id": task_id, "task": task.name, "retries": retries}
-        request = Request(headers, {"priority": options.get("priority")}, call[0], call[1], links)
-        request.is_eager = True
-        run = Run(task, request)
-        token = current_request.set(request)
-        try:
-            run.execute()
-        finally:
-            current_request.reset(token)
-        call, retries = run.state == states.RETRY and run.value.call, retries + 1
-    if run.state == states.FAILURE and (task.app.conf.task_eager_propagates if throw is None else throw):
-        raise run.value
-    return EagerResult(task_id, run.value, run.state, run.einfo.traceback if run.einfo else None, task.app)
