@@ -1,6 +1,5 @@
 """Finding things by name: users' classes, and optional libraries."""
 
-from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -36,11 +35,3 @@ def require_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs the {module!r} package, which cannot be imported ({error}). "
             f'Install it with: pip install "backbeat[{extra}]"'
         ) from error
-
-
-def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence to append to an error, naming the nearest choice; empty when none is near."""
-    from difflib import get_close_matches
-
-    nearest = get_close_matches(word, list(choices), n=1, cutoff=cutoff)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""

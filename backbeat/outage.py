@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from backbeat.clock import SYSTEM_CLOCK, Clock
+from backbeat.wording import cause_of
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ class Outage:
     def failed(self, error: BaseException) -> float:
         """Note a failure, and return how long to pause before the next try."""
         now = self._clock.monotonic()
-        self.reason = (str(error) or type(error).__name__).rstrip(".")
+        self.reason = cause_of(error)
         if not self.failures:
             self._began = self._told = now
             self._logger.error("%s is unavailable: %s. Trying again until it is back.", self._what, self.reason)

@@ -8,6 +8,12 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://")
 _PASSWORD = re.compile(r"(://[^:/]*:).*@", re.DOTALL)
 _SECRET_PARAMETER = re.compile(r"(?i)([?& ][a-z_]*(?:password|secret|token)[a-z_]*=)[^& ]*")
 _NEXT_URL = re.compile(r"\s*;\s*(?=[A-Za-z][A-Za-z0-9+]*://)")
+_FAMILIES = {
+    **dict.fromkeys(("redis", "rediss", "sentinel", "redis+socket", "socket"), "redis"),
+    **dict.fromkeys(("amqp", "amqps", "pyamqp", "librabbitmq"), "amqp"),
+    **dict.fromkeys(("postgresql", "postgres", "postgresql+psycopg", "postgresql+psycopg2"), "postgres"),
+    "sqlite": "sqlite",
+}
 
 
 def alternatives(url: str) -> list[str]:
@@ -21,6 +27,20 @@ def mask(url: str) -> str:
         return "**@" + url.rpartition("@")[2]
     hidden = ";".join(_PASSWORD.sub(r"\1**@", each) for each in alternatives(url))
     return _SECRET_PARAMETER.sub(r"\1**", hidden)
+
+
+def mask_within(sentence: str) -> str:
+    """The same for each URL in a sentence. The rest, where "@" may be part of a node's name, is left as it is."""
+    return _SECRET_PARAMETER.sub(r"\1**", re.sub(r"\S+", _mask_if_url, sentence))
+
+
+def _mask_if_url(word: re.Match[str]) -> str:
+    return mask(word[0]) if "://" in word[0] else word[0]
+
+
+def family(url: str) -> str | None:
+    """The kind of server: "redis", "amqp", "postgres" or "sqlite"; None for any other."""
+    return _FAMILIES.get(scheme(url).removeprefix("db+"))
 
 
 def scheme(url: str) -> str:

@@ -72,7 +72,7 @@ class App(Sender):
         self.on_configure = signals.Signal("on_configure")
         self.on_after_configure = signals.Signal("on_after_configure")
         self.on_after_finalize = signals.Signal("on_after_finalize")
-        self.finalized = False
+        self.finalized = self._has_imported = False
         self._tasks = Registry(self)
         self._discoveries: list[tuple[Any, str | None]] = []
         for name, function in BUILT_IN.items():
@@ -183,7 +183,9 @@ class App(Sender):
         """Import every module that holds tasks, and finalize. Workers, beat and commands begin with this."""
         if django.is_in_use():
             django.set_up()
-        signals.import_modules.send(self)
+        if not self._has_imported:
+            self._has_imported = True
+            signals.import_modules.send(self)
         for name in (*self.conf.imports, *self.conf.include):
             finding.import_user_module(name)
         self._discover()

@@ -12,10 +12,10 @@ from kombu.exceptions import EncodeError
 from backbeat import signals, tracing
 from backbeat.context import current_request
 from backbeat.durations import to_seconds
-from backbeat.imports import did_you_mean
 from backbeat.protocol import bodies
 from backbeat.protocol.failures import brief
 from backbeat.protocol.messages import SENT_AT, Message, Outgoing, check_headers, new_id
+from backbeat.wording import did_you_mean
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -37,7 +37,7 @@ _HOST = socket.gethostname()
 
 def compose(app: "App", name: str, args: Any, kwargs: Any, options: dict[str, Any], task: Any = None) -> Outgoing:
     """Route and encode one call. No value in `options` is None. Does no I/O."""
-    args, kwargs = checked_arguments(args, kwargs)
+    args, kwargs = bodies.checked_arguments(args, kwargs)
     conf, router = app.conf, app.router
     if router.rules:
         options = router.options_for(name, args, kwargs, options, task)
@@ -58,7 +58,7 @@ def compose(app: "App", name: str, args: Any, kwargs: Any, options: dict[str, An
         "parent_id": parent and parent.id,
         "argsrepr": brief(args),
         "kwargsrepr": brief(kwargs),
-        "origin": f"gen{os.getpid()}@{_HOST}",
+        "origin": sender_name(),
         "ignore_result": None if task is None else False,  # None leaves it to the task, where that is known.
         "replaced_task_nesting": 0,
         "stamped_headers": None,
@@ -89,13 +89,8 @@ def compose(app: "App", name: str, args: Any, kwargs: Any, options: dict[str, An
     return Outgoing(_encode(app, call, headers, properties, options), route, due, call)
 
 
-def checked_arguments(args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
-    args, kwargs = () if args is None else args, {} if kwargs is None else kwargs
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"A task's args must be a list or a tuple, not a {type(args).__name__}. For one, write (x,).")
-    if not isinstance(kwargs, Mapping):
-        raise TypeError(f"A task's kwargs must be a mapping, not a {type(kwargs).__name__}.")
-    return args, kwargs if isinstance(kwargs, dict) else dict(kwargs)
+def sender_name() -> str:
+    return f"gen{os.getpid()}@{_HOST}"
 
 
 def refuse_unknown(options: Mapping[str, Any]) -> None:

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 from kombu.exceptions import EncodeError
 
 from backbeat import states
-from backbeat.app.composing import checked_arguments
 from backbeat.app.request import Request
 from backbeat.app.run import Run
 from backbeat.context import current_request
 from backbeat.protocol import bodies
+from backbeat.protocol.bodies import checked_arguments
 from backbeat.protocol.messages import new_id
 from backbeat.result import EagerResult
 

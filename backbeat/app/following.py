@@ -11,7 +11,7 @@ from backbeat.exceptions import Ignore, TaskRevokedError
 from backbeat.result import GroupResult
 from backbeat.workflows.errbacks import call_errbacks, call_errbacks_of, chord_error
 from backbeat.workflows.launching import Launch
-from backbeat.workflows.steps import COLLECT, Step, arrange, as_list, end_of, parts_of, with_one_result
+from backbeat.workflows.steps import COLLECT, Step, arrange, as_chain, as_list, end_of, parts_of, with_one_result
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -72,9 +72,8 @@ def replace(app: "App", request: Request, signature: Any) -> NoReturn:
     inherited = {"link": request.callbacks, "link_error": request.errbacks, "chain": request.chain}
     options = _membership(request) | inherited | {"replaced_task_nesting": request.replaced_task_nesting + 1}
     end_of(steps)["options"]["reply_to"] = request.reply_to
-    whole = {"task": "celery.chain", "kwargs": {"tasks": steps}, "subtask_type": "chain"}
     launch = Launch(app, resumed=True)
-    launch.add(arrange(whole, options=options), request.reply_to, as_child=False)
+    launch.add(arrange(as_chain(steps), options=options), request.reply_to, as_child=False)
     app.persistently(launch.send)
     raise Ignore("replaced")
 
@@ -85,7 +84,7 @@ def _membership(request: Request) -> dict[str, Any]:
 
 
 def _rest_of_chain(request: Request, *args: Any) -> list[Step]:
-    return arrange({"task": "celery.chain", "kwargs": {"tasks": request.chain[::-1]}, "subtask_type": "chain"}, args)
+    return arrange(as_chain(request.chain[::-1]), args)
 
 
 def _keep_on_known_queue(steps: list[Step], request: Request) -> None:

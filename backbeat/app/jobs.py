@@ -9,7 +9,7 @@ from backbeat.app.registry import check_options
 from backbeat.app.task import Task
 from backbeat.beat.declare import JOB_KEYWORDS, scheduled_job
 from backbeat.exceptions import ImproperlyConfigured
-from backbeat.imports import did_you_mean
+from backbeat.wording import did_you_mean
 
 if TYPE_CHECKING:
     from backbeat.app.app import App

@@ -7,7 +7,8 @@ from backbeat.app.current import Proxy, get_current_app
 from backbeat.app.task import Task
 from backbeat.conf import kinds
 from backbeat.exceptions import ImproperlyConfigured, NotRegistered
-from backbeat.imports import did_you_mean, resolve
+from backbeat.imports import resolve
+from backbeat.wording import did_you_mean
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -45,6 +46,10 @@ class Registry(dict[str, Task[..., Any]]):
 
     def __missing__(self, name: str) -> Task[..., Any]:
         raise NotRegistered(name)
+
+    def own_names(self) -> list[str]:
+        """The names of all but the built-in tasks, in order."""
+        return sorted(name for name in self if not name.startswith("celery."))
 
     def register(self, task: Any) -> Task[..., Any]:
         instance: Task[..., Any] = task() if isinstance(task, type) else task

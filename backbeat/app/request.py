@@ -5,12 +5,11 @@ from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from backbeat.protocol.messages import DEATHS, SENT_AT, STANDARD_HEADERS, instant
+from backbeat.protocol.messages import ADDED_ON_THE_WAY, DEATHS, SENT_AT, SLOT, STANDARD_HEADERS, instant
 
 if TYPE_CHECKING:
     from backbeat.app.task import Task
 
-_ADDED_ON_THE_WAY = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count", "backbeat-", DEATHS)
 _NOT_THE_SENDERS = STANDARD_HEADERS | {"compression", "redelivered", SENT_AT}
 
 
@@ -89,7 +88,7 @@ class Request:
         return {
             name: value
             for name, value in self.all_headers.items()
-            if name not in _NOT_THE_SENDERS and not name.startswith(_ADDED_ON_THE_WAY)
+            if name not in _NOT_THE_SENDERS and not name.startswith(ADDED_ON_THE_WAY)
         }
 
     @cached_property
@@ -110,7 +109,7 @@ class Request:
     @property
     def scheduled_for(self) -> datetime | None:
         """The slot that beat sent this run for."""
-        slot = self.all_headers.get("backbeat_slot")
+        slot = self.all_headers.get(SLOT)
         return instant(slot) if slot else None
 
     def get(self, name: str, default: Any = None) -> Any:

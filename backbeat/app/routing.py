@@ -11,8 +11,9 @@ from kombu import Exchange, Queue
 from backbeat.app.composing import refuse_unknown
 from backbeat.conf import Settings, kinds
 from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured, QueueNotFound
-from backbeat.imports import did_you_mean, resolve
+from backbeat.imports import resolve
 from backbeat.protocol.messages import Route
+from backbeat.wording import did_you_mean
 
 #: Is given a task's name, args, kwargs and options, and `task`; returns options, a queue's name, or None.
 Rule = Callable[..., Any]
@@ -25,7 +26,7 @@ class Router:
             conf.task_default_exchange or conf.task_default_queue, conf.task_default_exchange_type
         )
         listed = [self._completed(each) for each in _queues_in(conf.task_queues)]
-        self._known: dict[str, Any] = {each.alias or each.name: each for each in listed}
+        self._known: dict[str, Any] = {name_of(each): each for each in listed}
         if conf.task_default_queue not in self._known:
             default = Queue(conf.task_default_queue, queue_arguments=_of_type(conf.task_default_queue_type))
             self._known[default.name] = self._completed(default)
@@ -54,27 +55,28 @@ class Router:
             queues = [self.queue(name) for name in dict.fromkeys(chosen)] or self.declared
         except (QueueNotFound, ValueError) as error:
             raise ImproperlyConfigured(error.args[0]) from None
-        if idle := sorted(set(excluded) - {queue.alias or queue.name for queue in queues}):
+        if idle := sorted(set(excluded) - {name_of(queue) for queue in queues}):
             warnings.warn(f"-X has no effect on {', '.join(idle)}, which is not among the queues.", BackbeatWarning, 2)
-        if left := [queue for queue in queues if (queue.alias or queue.name) not in excluded]:
+        if left := [queue for queue in queues if name_of(queue) not in excluded]:
             return left
         raise ImproperlyConfigured("-X excludes every queue. Name the ones that you want with -Q.")
 
     def select_add(self, queue: Any) -> None:
         """Have a worker that is starting consume this queue too. For `celeryd_after_setup`."""
-        self._late_choices[self._name_of(queue)] = True
+        self._late_choices[self._adopt(queue)] = True
 
     def deselect(self, exclude: Any) -> None:
         self._late_choices |= dict.fromkeys(kinds.names(exclude), False)
 
     def with_late_choices(self, queues: list[Any]) -> list[Any]:
-        chosen = {queue.alias or queue.name: True for queue in queues} | self._late_choices
+        chosen = {name_of(queue): True for queue in queues} | self._late_choices
         return [self.queue(name) for name, wanted in chosen.items() if wanted]
 
-    def _name_of(self, queue: Any) -> str:
+    def _adopt(self, queue: Any) -> str:
+        """The name of a queue that is given by name, or as a kombu queue, which is known from then on."""
         if isinstance(queue, Queue):
-            queue = self._known.setdefault(queue.alias or queue.name, self._completed(queue))
-            return str(queue.alias or queue.name)
+            queue = self._known.setdefault(name_of(queue), self._completed(queue))
+            return name_of(queue)
         return queue  # type: ignore[no-any-return]
 
     def options_for(self, name: str, args: Any, kwargs: Any, options: dict[str, Any], task: Any) -> dict[str, Any]:
@@ -88,7 +90,7 @@ class Router:
         return options
 
     def route(self, queue: Any = None, exchange: Any = None, routing_key: str | None = None) -> Route:
-        name = self._conf.task_default_queue if queue is None else self._name_of(queue)
+        name = self._conf.task_default_queue if queue is None else self._adopt(queue)
         if exchange is None and routing_key is None:
             return self._routes.get(name) or self._routes.setdefault(name, _plain_route(self.queue(name)))
         target = self.queue(name)
@@ -110,6 +112,11 @@ class Router:
         if levels := self._conf.task_queue_max_priority:
             queue.queue_arguments = {"x-max-priority": levels, **(queue.queue_arguments or {})}
         return queue
+
+
+def name_of(queue: Any) -> str:
+    """What users call a kombu queue. A broadcast queue's own name is different in each process."""
+    return str(queue.alias or queue.name)
 
 
 def _plain_route(queue: Any) -> Route:

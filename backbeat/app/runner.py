@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager, suppress
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from kombu.exceptions import ContentDisallowed, DecodeError
 
@@ -18,18 +18,18 @@ from backbeat.context import current_request
 from backbeat.exceptions import InvalidTaskError, TaskRevokedError
 from backbeat.protocol import bodies, runs
 from backbeat.protocol.failures import brief
-from backbeat.protocol.messages import Message, instant
+from backbeat.protocol.messages import JOB, Message, instant
 from backbeat.protocol.runs import Order, Report
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
+    from backbeat.beat.runs import Ending
 
-    Outcome = Literal["succeeded", "failed", "retry", "lost"]
 
 logger = logging.getLogger("backbeat.run")
 
 _BAD_MESSAGE = (ContentDisallowed, DecodeError, InvalidTaskError)
-_OUTCOMES: "dict[str, Outcome]" = {
+_ENDINGS: "dict[str, Ending]" = {
     states.SUCCESS: "succeeded",
     states.IGNORED: "succeeded",
     states.RETRY: "retry",
@@ -136,7 +136,7 @@ class Runner:
         if headers.get("expires") and instant(headers["expires"]).timestamp() <= time.time():
             self._record(request, TaskRevokedError("expired"))
             return states.REVOKED, 0.0, "expired", ""
-        if "backbeat_job" in headers:
+        if JOB in headers:
             verdict = self.app.persistently(lambda: self.app.run_ledger.begin(request.id, headers, self.hostname))
             if verdict != "run":
                 logger.info("not run: its slot %s", "has run already" if verdict == "done" else "is running elsewhere")
@@ -152,8 +152,8 @@ class Runner:
             text = str(run.value)
         elif describe:
             text = brief(run.einfo.exception if run.einfo else run.value)
-        if "backbeat_job" in run.request.all_headers:
-            outcome = _OUTCOMES.get(verdict, "failed")
+        if JOB in run.request.all_headers:
+            outcome = _ENDINGS.get(verdict, "failed")
             self._tell_beat(run.request, outcome, None if outcome == "succeeded" else run.value)
         return verdict, time.monotonic() - run.began, text, run.einfo.traceback if describe and run.einfo else ""
 
@@ -171,6 +171,6 @@ class Runner:
             Run(task, request).end_with_error(runs.Abort(error))
         self._tell_beat(request, "failed", error)
 
-    def _tell_beat(self, request: Request, outcome: "Outcome", error: BaseException | None) -> None:
-        if "backbeat_job" in request.all_headers:
+    def _tell_beat(self, request: Request, outcome: "Ending", error: BaseException | None) -> None:
+        if JOB in request.all_headers:
             self.app.persistently(lambda: self.app.run_ledger.end(request.id, request.all_headers, outcome, error))

@@ -1,8 +1,6 @@
 """The sender's half of an App: its broker, its backend, and getting messages to them."""
 
 import logging
-import os
-import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial, partialmethod
@@ -14,7 +12,7 @@ from kombu.clocks import LamportClock
 from kombu.exceptions import OperationalError
 
 from backbeat import native, signals, urls
-from backbeat.app.composing import OPTIONS, compose, refuse_unknown
+from backbeat.app.composing import OPTIONS, compose, refuse_unknown, sender_name
 from backbeat.app.dead import DeadLetters
 from backbeat.app.events import EventDispatcher, Events
 from backbeat.app.routing import Router
@@ -51,10 +49,11 @@ class Sender:
     OPTIONS = OPTIONS | TRANSPORT_OPTIONS
 
     def __init__(self) -> None:
+        self._app = cast("App", self)
         self.clock = LamportClock(Lock=native.original("_thread", "allocate_lock"))
         self._id = new_id()
-        self.events = Events(cast("App", self))
-        self.dead_letters = DeadLetters(cast("App", self))
+        self.events = Events(self._app)
+        self.dead_letters = DeadLetters(self._app)
         self._outage = Outage(logger, "A result backend, broker or store that this task's outcome needs")
 
     @property
@@ -81,11 +80,8 @@ class Sender:
 
     @property
     def _reply_queue(self) -> Any:
-        return (
-            cast("RpcBackend", self.backend).reply_queue
-            if (self.conf.result_backend or "").startswith("rpc:")
-            else None
-        )
+        is_rpc = (self.conf.result_backend or "").startswith("rpc:")
+        return cast("RpcBackend", self.backend).reply_queue if is_rpc else None
 
     @cached_property
     def router(self) -> Router:
@@ -100,27 +96,26 @@ class Sender:
     def control(self) -> "Control":
         from backbeat.control.client import Control
 
-        return Control(cast("App", self))
+        return Control(self._app)
 
     @cached_property
     def _sent_events(self) -> EventDispatcher:
-        return EventDispatcher(cast("App", self), f"gen{os.getpid()}@{socket.gethostname()}")
+        return EventDispatcher(self._app, sender_name())
 
     def AsyncResult(self, task_id: str) -> "AsyncResult[Any]":
-        return AsyncResult(task_id, app=cast("App", self))
+        return AsyncResult(task_id, app=self._app)
 
     @cached_property
     def GroupResult(self) -> "type[GroupResult]":
         """`GroupResult`, for this app."""
-        app = cast("App", self)
         bound = {
-            "__init__": partialmethod(GroupResult.__init__, app=app),
-            "restore": staticmethod(partial(GroupResult.restore, app=app)),
+            "__init__": partialmethod(GroupResult.__init__, app=self._app),
+            "restore": staticmethod(partial(GroupResult.restore, app=self._app)),
         }
         return type("GroupResult", (GroupResult,), bound)
 
     def signature(self, task: Any, *args: Any, **keywords: Any) -> Signature:
-        return signature(task, *args, app=cast("App", self), **keywords)
+        return signature(task, *args, app=self._app, **keywords)
 
     def refuse_unknown(self, options: Mapping[str, Any]) -> None:
         refuse_unknown({name: value for name, value in options.items() if name not in self.TRANSPORT_OPTIONS})
@@ -141,7 +136,7 @@ class Sender:
         keep_as_child = how.pop("add_to_parent", True)
         self.publish([outgoing], **how)
         headers = outgoing.message.headers
-        result: AsyncResult[Any] = AsyncResult(headers["id"], app=cast("App", self))
+        result: AsyncResult[Any] = AsyncResult(headers["id"], app=self._app)
         result.ignored = headers["ignore_result"]
         if keep_as_child:
             note_child(result)
@@ -152,10 +147,10 @@ class Sender:
         given = {option: value for option, value in options.items() if value is not None}
         for option in given.keys() & self.TRANSPORT_OPTIONS:
             del given[option]
-        return self._compose(name, args, kwargs, given, cast("App", self).tasks.get(name))
+        return self._compose(name, args, kwargs, given, self._app.tasks.get(name))
 
     def _compose(self, name: str, args: Any, kwargs: Any, options: dict[str, Any], task: Any) -> Outgoing:
-        app = cast("App", self)
+        app = self._app
         if not app.finalized:
             app.finalize()
         if task and "shadow" not in options and (shadow := task.shadow_name(args or (), kwargs or {}, options)):

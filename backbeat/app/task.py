@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from backbeat import exceptions
 from backbeat.app import eager, following, retrying
-from backbeat.app.composing import checked_arguments
 from backbeat.app.current import get_current_app
 from backbeat.app.request import Request
 from backbeat.backends.base import Backend
 from backbeat.context import current_request
 from backbeat.durations import Duration
+from backbeat.protocol.bodies import checked_arguments
 from backbeat.result import AsyncResult, EagerResult
 from backbeat.workflows.signatures import Signature, group
 

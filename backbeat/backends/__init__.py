@@ -12,9 +12,8 @@ from backbeat.imports import resolve
 
 _BACKENDS = {
     "sqlite": "backbeat.backends.sqlite:SqliteBackend",
-    **dict.fromkeys(("redis", "rediss", "sentinel", "redis+socket", "socket"), "backbeat.backends.redis:RedisBackend"),
-    **dict.fromkeys(("postgresql", "postgres", "postgresql+psycopg"), "backbeat.backends.postgres:PostgresBackend"),
-    "rpc": "backbeat.backends.rpc:RpcBackend",
+    "redis": "backbeat.backends.redis:RedisBackend",
+    "postgres": "backbeat.backends.postgres:PostgresBackend",
 }
 _NOT_CELERYS_TABLES = (
     "Backbeat keeps SQL results in tables of its own, which Celery does not read. "
@@ -22,18 +21,19 @@ _NOT_CELERYS_TABLES = (
 )
 
 
-def open_backend(url: str | None, conf: Settings, broker: Callable[[], Any] | None = None) -> Backend:
+def open_backend(url: str | None, conf: Settings, broker: Callable[[], Any]) -> Backend:
     """The backend that `url` names. It connects when it is first used. Only `rpc://` asks for the broker."""
     if url is None or urls.scheme(url) == "disabled":
         return NoBackend("disabled://", conf)
-    if url.startswith("db+") and urls.scheme(url[3:].replace("+psycopg2:", ":", 1)) in _BACKENDS:
-        warnings.warn(_NOT_CELERYS_TABLES, BackbeatWarning, stacklevel=2)
-        url = url[3:].replace("+psycopg2:", ":", 1)
-    if urls.scheme(url) not in _BACKENDS:
+    if urls.scheme(url) == "rpc":
+        from backbeat.backends.rpc import RpcBackend
+
+        return RpcBackend(url, conf, broker())
+    if (name := _BACKENDS.get(urls.family(url) or "")) is None:
         raise ImproperlyConfigured(
-            f"The result backend {urls.mask(url)} is not supported. Use one of: "
-            + ", ".join(f"{scheme}://" for scheme in _BACKENDS)
+            f"The result backend {urls.mask(url)} is not supported. Use redis://, postgresql://, sqlite:/// or rpc://."
         )
-    needs = (broker(),) if broker and urls.scheme(url) == "rpc" else ()
-    backend: Backend = resolve(_BACKENDS[urls.scheme(url)], "the result backend")(url, conf, *needs)
+    if url.startswith("db+"):
+        warnings.warn(_NOT_CELERYS_TABLES, BackbeatWarning, stacklevel=2)
+    backend: Backend = resolve(name, "the result backend")(url.removeprefix("db+"), conf)
     return backend

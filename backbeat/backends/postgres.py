@@ -36,8 +36,7 @@ def _spelled(sql: str) -> str:
 
 
 def _query(connection: Connection, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-    cursor = connection.execute(_spelled(sql), parameters)
-    return [] if cursor.rownumber is None else cursor.fetchall()
+    return connection.rows(_spelled(sql), parameters)
 
 
 class PostgresBackend(SqlBackend):

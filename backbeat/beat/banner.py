@@ -1,6 +1,5 @@
 """What a worker or a beat says about its schedule when it starts. Nothing here touches the network."""
 
-import os
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +8,7 @@ from backbeat.beat.declare import jobs_in_code
 from backbeat.beat.lookup import scheduler_class
 from backbeat.beat.stores.location import Location, locate
 from backbeat.exceptions import ImproperlyConfigured
+from backbeat.storage.sqlite import is_writable
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -77,10 +77,7 @@ def _in_words(app: "App", name: str, written: Any) -> str:
 
 def _check(app: "App", location: Location) -> None:
     location.open(app).close()
-    if (path := location.path) is None:
-        return
-    folder = os.path.dirname(path)
-    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else folder, os.W_OK):
+    if (path := location.path) and not is_writable(path):
         raise ImproperlyConfigured(
             f"Beat cannot keep its state in {path}: name a file that this user can write, in a folder that exists."
         )

@@ -20,6 +20,11 @@ _MOST_TRIES = 200
 _KINDS: dict[str, type[Record]] = {kind.kind: kind for kind in (Job, Run, Presence, Release)}
 
 
+def batches(keys: Sequence[str]) -> Iterator[list[str]]:
+    """As many at a time as are read in one call."""
+    return (list(keys[start : start + BATCH]) for start in range(0, len(keys), BATCH))
+
+
 class Change:
     """Writes that stand or fall together."""
 
@@ -80,12 +85,24 @@ class Book:
     def scan(self, kind: type[R], keys: Sequence[str] | None = None) -> Iterator[R]:
         """Every record of a kind, or those with these keys, read a batch at a time."""
         keys = self.store.keys(kind.kind) if keys is None else keys
-        for start in range(0, len(keys), BATCH):
-            yield from self._load(self.store.get([(kind.kind, key) for key in keys[start : start + BATCH]])[1])
+        for batch in batches(keys):
+            yield from self._load(self.store.get([(kind.kind, key) for key in batch])[1])
 
-    def release(self) -> tuple[int, Release]:
+    def now(self) -> int:
+        """The store's time."""
+        return self.store.get([])[0]
+
+    def current_release(self) -> Release:
+        return self.now_and_release()[1]
+
+    def now_and_release(self) -> tuple[int, Release]:
         now, rows = self.store.get([(Release.kind, Release.KEY)])
         return now, next(iter(self._load(rows)), None) or Release()
+
+    def live_beats(self) -> list[str]:
+        """The beats that are alive, as "host:pid"."""
+        now = self.now()
+        return sorted(beat.node for beat in self.scan(Presence) if beat.is_alive(now))
 
     def history(self, job: str | None, offset: int, limit: int, newest_first: bool = True) -> list[Run]:
         return self._load(self.store.history(job, offset, limit, newest_first))
@@ -141,7 +158,7 @@ class Book:
         kind, key, revision, _ = row
         writes: list[Write] = [("delete", kind, key, revision, None, "" if kind == "run" else None, None, "")]
         if kind == "job":  # If the job is the code's, installing the code's schedule again restores it.
-            release = self.release()[1]
+            release = self.current_release()
             release.installed = False
             writes.append(("put", release.kind, release.key, release.revision, None, None, None, release.dump()))
         self.store.apply([writes], os.urandom(8).hex(), 0)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from backbeat.beat.declare import jobs_in_code, read_entry, refusal
 from backbeat.beat.entry import ScheduleEntry, evaluated
 from backbeat.exceptions import ImproperlyConfigured
-from backbeat.imports import did_you_mean
 from backbeat.schedules import crontab
+from backbeat.wording import did_you_mean
 
 if TYPE_CHECKING:
     from backbeat.app.app import App

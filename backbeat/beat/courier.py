@@ -15,7 +15,7 @@ from backbeat.beat.records import Job, Run
 from backbeat.beat.stores.location import Location, namespace_of
 from backbeat.brokers.broker import NO_RETRY
 from backbeat.exceptions import QueueNotFound
-from backbeat.protocol.messages import Outgoing
+from backbeat.protocol.messages import JOB, SLOT, Outgoing
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -79,9 +79,8 @@ class Courier:
 
     def check_broker(self) -> None:
         """Raise BrokerAway unless the broker answers."""
-        queue = self._app.router.declared[0]
         try:
-            self._app.broker.use(lambda driver: driver.size(queue), NO_RETRY)
+            self._app.broker.ping(self._app.router.declared[0])
         except OperationalError as error:
             raise BrokerAway(str(error.__cause__ or error)) from error
 
@@ -105,7 +104,7 @@ class Courier:
     def _call(self, job: Job, run: Run) -> Call:
         args, kwargs, options = self._code.call_of(job)
         slot = _in_iso(run.slot, self._code.zone_of(job))
-        headers = {**(options.get("headers") or {}), **self._headers, "backbeat_job": job.name, "backbeat_slot": slot}
+        headers = {**(options.get("headers") or {}), **self._headers, JOB: job.name, SLOT: slot}
         return Call(job, args, kwargs, {**options, "task_id": run.id, "headers": headers})
 
     def _hook_for(self, call: Call) -> Callable[[Call], object] | None:

@@ -9,10 +9,10 @@ from backbeat.beat.instants import read_time
 from backbeat.conf import kinds
 from backbeat.durations import to_seconds
 from backbeat.exceptions import ImproperlyConfigured
-from backbeat.imports import did_you_mean
 from backbeat.schedules import BaseSchedule, fixed_delay, fixed_rate, maybe_schedule, schedule
 from backbeat.schedules.crons import PatternSchedule, check_clock_policies
 from backbeat.schedules.declaration import DISABLED, declared_schedule
+from backbeat.wording import did_you_mean
 
 if TYPE_CHECKING:
     from backbeat.app.app import App

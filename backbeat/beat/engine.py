@@ -15,6 +15,7 @@ from backbeat.beat.instants import SECOND, moment_of
 from backbeat.beat.plan import Notice, Plan
 from backbeat.beat.records import Job, Run
 from backbeat.beat.slots import Watch
+from backbeat.wording import cause_of
 
 logger = logging.getLogger("backbeat.beat")
 
@@ -166,4 +167,4 @@ def announce(notices: Sequence[Notice]) -> None:
 
 
 def _in_words(error: BaseException) -> str:
-    return runs.storable(str(error).rstrip(".") or type(error).__name__)
+    return runs.storable(cause_of(error))

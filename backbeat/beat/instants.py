@@ -1,10 +1,10 @@
 """Beat counts time in whole microseconds since 1970, so that a slot is the same number on every node."""
 
-from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from datetime import date, datetime, time, tzinfo
+
+from backbeat.schedules.zones import EPOCH, MICROSECOND
 
 SECOND = 1_000_000
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
 
 
 def span(seconds: float) -> int:
@@ -12,11 +12,11 @@ def span(seconds: float) -> int:
 
 
 def instant_of(moment: datetime) -> int:
-    return (moment - _EPOCH) // _MICROSECOND
+    return (moment - EPOCH) // MICROSECOND
 
 
 def moment_of(instant: int) -> datetime:
-    return _EPOCH + instant * _MICROSECOND
+    return EPOCH + instant * MICROSECOND
 
 
 def read_time(value: object) -> date:

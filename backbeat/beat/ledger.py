@@ -16,6 +16,7 @@ from backbeat.beat.records import Job, Run
 from backbeat.beat.stores import files
 from backbeat.beat.stores.location import Location, locate_shared, namespace_of
 from backbeat.clock import SYSTEM_CLOCK, Clock
+from backbeat.protocol.messages import JOB, SLOT
 from backbeat.storage import sqlite
 
 if TYPE_CHECKING:
@@ -52,8 +53,8 @@ class RunLedger:
         token = self._unanswered.pop(task_id, None) or os.urandom(6).hex()
 
         def attempt(book: Book) -> runs.Verdict:
-            now, jobs, found = book.read(jobs=[headers["backbeat_job"]], runs=[task_id])
-            job, run = jobs.get(headers["backbeat_job"]), found.get(task_id)
+            now, jobs, found = book.read(jobs=[headers[JOB]], runs=[task_id])
+            job, run = jobs.get(headers[JOB]), found.get(task_id)
             if run is None:
                 return "done" if job is not None and _was_finished(job, headers) else "run"
             rivals = [key for key in job.active if key != task_id] if job is not None else []
@@ -76,7 +77,7 @@ class RunLedger:
         back_in = _REDELIVERY + span(_seconds_until(getattr(error, "when", 0)) if retry_in is None else retry_in)
 
         def attempt(book: Book) -> None:
-            now, jobs, found = book.read(jobs=[headers["backbeat_job"]], runs=[task_id])
+            now, jobs, found = book.read(jobs=[headers[JOB]], runs=[task_id])
             if (run := found.get(task_id)) is None:
                 return
             if outcome == "lost" and run.stage == "running" and self._worker not in (None, run.worker):
@@ -94,7 +95,7 @@ class RunLedger:
         by_book: dict[Book, dict[str, str]] = {}
         for task_id, headers in messages:
             if (book := self._book_for(task_id, headers)) is not None:
-                by_book.setdefault(book, {})[task_id] = headers["backbeat_job"]
+                by_book.setdefault(book, {})[task_id] = headers[JOB]
         replaced: set[str] = set()
         for book, jobs_by_id in by_book.items():
             found = self._guarded(book, partial(self._renew, jobs_by_id=jobs_by_id, worker=worker))
@@ -128,12 +129,12 @@ class RunLedger:
 
     def _book_for(self, task_id: str, headers: Headers) -> Book | None:
         name, path = headers.get("backbeat_app") or namespace_of(self._app), headers.get("backbeat_file")
-        if not all(map(_is_key, (task_id, name, headers.get("backbeat_job"), path or "-"))):
+        if not all(map(_is_key, (task_id, name, headers.get(JOB), path or "-"))):
             return None
         location = self._shared if path is None else Location(sqlite.url_of(path), "alone", own_file=True)
         # A file of beat's own may be on another machine, or be set aside and replaced.
         file = (path or self._shared_path) if location.own_file else None
-        identity = files.identity(file) if file and not files.is_cut_short(file) else None
+        identity = sqlite.identity(file) if file and not files.is_cut_short(file) else None
         book, known = self._books.get((name, path), (None, None))
         if book is not None and known == identity:
             return book
@@ -155,7 +156,7 @@ def _is_key(value: object) -> bool:
 
 def _was_finished(job: Job, headers: Headers) -> bool:
     try:
-        slot = instant_of(datetime.fromisoformat(headers["backbeat_slot"]))
+        slot = instant_of(datetime.fromisoformat(headers[SLOT]))
     except (KeyError, TypeError, ValueError):
         return False
     return job.finished is not None and job.finished[0] <= slot <= job.finished[1]
@@ -163,13 +164,9 @@ def _was_finished(job: Job, headers: Headers) -> bool:
 
 def _cause_of(error: object) -> runs.Cause:
     parking = (exceptions.WorkerLostError, exceptions.NotRegistered, exceptions.InvalidTaskError, exceptions.Reject)
-    return (
-        "stopped"
-        if isinstance(error, exceptions.TaskRevokedError)
-        else "parked"
-        if isinstance(error, parking)
-        else "own"
-    )
+    if isinstance(error, exceptions.TaskRevokedError):
+        return "stopped"
+    return "parked" if isinstance(error, parking) else "own"
 
 
 def _seconds_until(when: object) -> float:

@@ -23,10 +23,10 @@ from backbeat.beat.runs import storable
 from backbeat.beat.timetable import Timetable, stored_schedule
 from backbeat.beat.views import JobInfo, job_info
 from backbeat.exceptions import ImproperlyConfigured
-from backbeat.imports import did_you_mean
 from backbeat.schedules import BaseSchedule
 from backbeat.schedules.crons import PatternSchedule
 from backbeat.schedules.stored import from_data, to_data
+from backbeat.wording import did_you_mean
 
 _LARGEST_CALL = 64 * 1024
 _YEARS_EXCLUDED = 10
@@ -91,7 +91,7 @@ class LiveSchedule(Overview):
                 raise _owned_by_code(name, "Pause it, or take it out of the code.")
             plan.drop_backlog("the job was removed", asked_for_too=True)
             plan.delete(job)
-            if name in self._book.release()[1].shadowed:
+            if name in self._book.current_release().shadowed:
                 self._ask_for_install(plan)
 
         self._edit(name, edit)
@@ -214,7 +214,7 @@ class LiveSchedule(Overview):
             )
 
     def _ask_for_install(self, plan: Plan) -> None:
-        release = self._book.release()[1]
+        release = self._book.current_release()
         release.installed = False
         release.retired = [name for name in release.retired if plan.job is None or name != plan.job.name]
         plan.put(release)

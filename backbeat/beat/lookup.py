@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from backbeat.exceptions import ImproperlyConfigured
-from backbeat.imports import did_you_mean, resolve
+from backbeat.imports import resolve
+from backbeat.wording import did_you_mean
 
 if TYPE_CHECKING:
     from backbeat.beat.scheduler import Scheduler

@@ -9,18 +9,17 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from backbeat.beat import checks
-from backbeat.beat.book import BATCH, Book
+from backbeat.beat.book import Book, batches
 from backbeat.beat.code import Code
 from backbeat.beat.declare import LONGEST_NAME, jobs_in_code
 from backbeat.beat.instants import placed, read_time
 from backbeat.beat.records import Job, Presence
-from backbeat.beat.releases import live_beats
 from backbeat.beat.stores.location import Location, locate, namespace_of
 from backbeat.beat.views import HistoryRow, JobInfo, history_row, job_info, shown
 from backbeat.beat.why import Explanation
 from backbeat.clock import SYSTEM_CLOCK, Clock
 from backbeat.exceptions import ImproperlyConfigured
-from backbeat.imports import did_you_mean
+from backbeat.wording import did_you_mean
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -83,7 +82,7 @@ class Overview:
 
     def beats(self) -> builtins.list[str]:
         """The beats that are alive, as "host:pid"."""
-        return sorted(beat.node for beat in live_beats(self._book, self._book.release()[0]))
+        return self._book.live_beats()
 
     def simulate(self, start: date | str, end: date | str) -> builtins.list[tuple[str, datetime]]:
         """Each job and slot from `start` to `end`, both included, in order. Nothing is sent or stored.
@@ -137,7 +136,7 @@ class Overview:
         return not self.beats()
 
     def _names(self, search: str = "") -> builtins.list[str]:
-        release = self._book.release()[1]
+        release = self._book.current_release()
         names = set(self._book.store.keys(Job.kind)).difference(release.retired)
         if self._is_unattended():
             code = self._own_code()
@@ -149,8 +148,7 @@ class Overview:
 
     def _jobs(self, names: Sequence[str], first_seen: int | None = None) -> Iterator[Job]:
         unattended = self._is_unattended()
-        for start in range(0, len(names), BATCH):
-            batch = names[start : start + BATCH]
+        for batch in batches(names):
             now, stored, _ = self._book.read(jobs=batch)
             for name in batch:
                 job = stored.get(name)

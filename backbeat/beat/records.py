@@ -197,6 +197,9 @@ class Presence(Record):
     #: When it last was a sender, rather than standing by.
     sending_at: int = 0
 
+    def is_alive(self, now: int) -> bool:
+        return self.alive_until > now and not self.stopped
+
     @property
     def key(self) -> str:
         return self.id

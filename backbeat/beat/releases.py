@@ -3,10 +3,8 @@
 import logging
 import os
 import socket
-from collections.abc import Iterator
-from itertools import islice
 
-from backbeat.beat.book import BATCH, Book, Change, Conflict
+from backbeat.beat.book import BATCH, Book, Change, Conflict, batches
 from backbeat.beat.code import Code
 from backbeat.beat.instants import SECOND
 from backbeat.beat.plan import Plan
@@ -17,10 +15,6 @@ logger = logging.getLogger("backbeat.beat")
 #: How long a beat counts as alive after its last sign of life.
 LEASE = 5 * SECOND
 _VERSIONS_KEPT = 100
-
-
-def live_beats(book: Book, now: int) -> list[Presence]:
-    return [beat for beat in book.scan(Presence) if beat.alive_until > now and not beat.stopped]
 
 
 class Membership:
@@ -35,7 +29,7 @@ class Membership:
 
     def show_life(self, sending: bool) -> tuple[int, Release]:
         """Renew this beat's lease. Returns the store's time, and the release in force."""
-        now, release = self._book.release()
+        now, release = self._book.now_and_release()
         presence = self.presence
         presence.version, presence.alive_until, presence.stopped = self._code.version, now + LEASE, False
         presence.sending_at = now if sending else presence.sending_at
@@ -44,7 +38,7 @@ class Membership:
 
     def leave(self) -> None:
         if self.presence.alive_until:
-            self.presence.alive_until, self.presence.stopped = self._book.release()[0], True
+            self.presence.alive_until, self.presence.stopped = self._book.now(), True
             self._write_presence()
 
     def assert_version(self, now: int, release: Release, settled: bool) -> None:
@@ -76,9 +70,9 @@ class Membership:
     def _install(self, release: Release, now: int) -> None:
         odd: dict[str, Job] = {}
         names = sorted({*self._book.store.keys(Job.kind), *self._code.definitions})
-        for batch in _batches(names):
+        for batch in batches(names):
             while batch := self._install_batch(release, batch, now, odd):
-                if self._book.release()[1].revision != release.revision:
+                if self._book.current_release().revision != release.revision:
                     raise Conflict
             if len(names) > BATCH:
                 self.show_life(sending=False)
@@ -136,9 +130,3 @@ def _putting(record: Presence | Release) -> Change:
     change = Change()
     change.put(record)
     return change
-
-
-def _batches(names: list[str]) -> Iterator[list[str]]:
-    remaining = iter(names)
-    while batch := list(islice(remaining, BATCH)):
-        yield batch

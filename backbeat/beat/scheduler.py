@@ -13,6 +13,7 @@ from backbeat.beat.entry import Entries, ScheduleEntry, evaluated
 from backbeat.clock import SYSTEM_CLOCK, Clock
 from backbeat.exceptions import BackbeatError, ImproperlyConfigured
 from backbeat.outage import Outage
+from backbeat.protocol.messages import SLOT
 from backbeat.schedules import schedstate
 from backbeat.schedules.intervals import IntervalSchedule
 
@@ -186,7 +187,7 @@ class Scheduler:
     def _fire(self, entry: ScheduleEntry) -> ScheduleEntry:
         slot = due_slot(entry) or entry.default_now()
         sending = copy(entry)
-        headers = {**((entry.options or {}).get("headers") or {}), "backbeat_slot": slot.isoformat()}
+        headers = {**((entry.options or {}).get("headers") or {}), SLOT: slot.isoformat()}
         vars(sending)["options"] = {**(entry.options or {}), "headers": headers}
         following = self.reserve(entry)
         if not entry.policies or is_in_season(entry, slot):

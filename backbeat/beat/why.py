@@ -89,7 +89,7 @@ class Explanation:
         )
 
     def _absence_of_beats(self) -> str | None:
-        if any(beat.alive_until > self._now and not beat.stopped for beat in self._beats):
+        if any(beat.is_alive(self._now) for beat in self._beats):
             return None
         last = max((beat.alive_until for beat in self._beats), default=None)
         return f"no beat is alive ({'none has run yet' if last is None else f'since {self._time(last)}'})"

@@ -85,6 +85,11 @@ class Blueprint(Generic[Parent]):
                 self._awaiting_shutdown.append(step)
             logger.debug("%s: started %s in %.1f ms", self.name, step.label, 1000 * (time.monotonic() - began))
 
+    def register_with_event_loop(self, parent: Parent, hub: Any) -> None:
+        """Let the steps that have started join the Hub, if there is one."""
+        for step in self.started if hub else ():
+            step.register_with_event_loop(parent, hub)
+
     def close(self, parent: Parent) -> None:
         """Tell the steps, in start order, to take no new work."""
         if self.state == RUN:

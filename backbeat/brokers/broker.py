@@ -18,6 +18,7 @@ from backbeat.conf import Settings
 from backbeat.exceptions import ImproperlyConfigured
 from backbeat.protocol.messages import Outgoing
 from backbeat.storage.lending import Lender
+from backbeat.wording import cause_of
 
 T = TypeVar("T")
 
@@ -64,6 +65,12 @@ class Broker:
         innermost = next((name for name in reversed(modules) if name.partition(".")[0] not in _PLUMBING), "")
         return type(error).__module__ != "builtins" or innermost.startswith(_CLIENTS)
 
+    def as_fault(self, error: BaseException) -> Exception:
+        """What callers are told of one of `errors`: an OperationalError that names this broker."""
+        kind = type(error) if isinstance(error, Refused) else OperationalError
+        fault: Exception = kind(f"The broker {self} cannot be used: {cause_of(error)}.")
+        return fault
+
     def connection(self, **overrides: Any) -> Connection:
         return make_connection(self.url, self.conf, **overrides)
 
@@ -94,9 +101,7 @@ class Broker:
                 most = policy.get("max_retries", 3)
                 late = "max_retries" not in policy and time.monotonic() - began >= self.conf.broker_connection_timeout
                 if late or (most is not None and tries >= most):
-                    cause = (str(error) or type(error).__name__).rstrip(".")
-                    kind = type(error) if isinstance(error, Refused) else OperationalError
-                    raise kind(f"The broker {self} cannot be used: {cause}.") from error
+                    raise self.as_fault(error) from error
             pause = policy.get("interval_start", 0) + tries * policy.get("interval_step", 0.2)
             time.sleep(min(pause, policy.get("interval_max", 1)))
         raise AssertionError
@@ -117,6 +122,14 @@ class Broker:
         for start in range(0, len(batch), _MOST_A_SEND):
             part = batch[start : start + _MOST_A_SEND]
             self.use(lambda driver: driver.publish(part), policy)  # noqa: B023
+
+    def purge(self, queues: Sequence[Any]) -> dict[str, int]:
+        """Delete what waits on these kombu queues, and count it by their names."""
+        return self.use(lambda driver: {queue.name: driver.purge(queue) for queue in queues})
+
+    def ping(self, queue: Any) -> None:
+        """Raise OperationalError unless it answers a question about this kombu queue at the first try."""
+        self.use(lambda driver: driver.size(queue), NO_RETRY)
 
     def close(self) -> None:
         for driver in self.drivers.take_idle() + self._for_callers.take_idle():

@@ -10,15 +10,14 @@ from kombu.transport import TRANSPORT_ALIASES
 from backbeat import urls
 from backbeat.conf import Settings
 from backbeat.exceptions import ImproperlyConfigured
-from backbeat.imports import did_you_mean, require_extra, resolve
+from backbeat.imports import require_extra, resolve
+from backbeat.wording import did_you_mean
 
-_REDIS = ("redis", "rediss", "sentinel", "redis+socket")
-_AMQP = ("amqp", "amqps", "pyamqp", "librabbitmq")
 _TRANSPORTS = {
     **dict.fromkeys(("redis", "rediss"), "backbeat.brokers.redis.transport:Transport"),
     "filesystem": "backbeat.brokers.filesystem:Transport",
     "sentinel": "backbeat.brokers.redis.transport:SentinelTransport",
-    **dict.fromkeys(_AMQP, "backbeat.brokers.amqp.transport:Transport"),
+    **dict.fromkeys(("amqp", "amqps", "pyamqp", "librabbitmq"), "backbeat.brokers.amqp.transport:Transport"),
 }
 TRANSPORT_ALIASES.setdefault("sqlite", "backbeat.brokers.sqlite.transport:Transport")
 
@@ -43,9 +42,14 @@ def make_connection(url: str, conf: Settings, **overrides: Any) -> Connection:
         "failover_strategy": conf.broker_failover_strategy,
         "connect_timeout": conf.broker_connection_timeout,
     }
-    if scheme in _REDIS:
+    if scheme.partition("+")[0] not in TRANSPORT_ALIASES and not conf.broker_transport:
+        raise ImproperlyConfigured(
+            f"The broker URL {urls.mask(url)} has an unknown scheme.{did_you_mean(scheme, TRANSPORT_ALIASES)} "
+            "Use redis://, amqp://, sqlite:/// or another of kombu's."
+        )
+    if urls.family(url) == "redis":
         options = _for_redis(first, conf, arguments) | options
-    elif scheme in _AMQP:
+    elif urls.family(url) == "amqp":
         options = {"confirm_publish": True, "timeout": conf.broker_timeout} | options
         if scheme == "amqps" or conf.broker_use_ssl:
             arguments["ssl"] = _amqp_tls(first, conf.broker_use_ssl)
@@ -56,11 +60,6 @@ def make_connection(url: str, conf: Settings, **overrides: Any) -> Connection:
         require_extra("pymongo", "mongodb", "MongoDB")
         names = ("socketTimeoutMS", "connectTimeoutMS", "serverSelectionTimeoutMS")
         options = dict.fromkeys(names, int(1000 * conf.broker_timeout)) | options
-    elif scheme.partition("+")[0] not in TRANSPORT_ALIASES and not conf.broker_transport:
-        raise ImproperlyConfigured(
-            f"The broker URL {urls.mask(url)} has an unknown scheme.{did_you_mean(scheme, TRANSPORT_ALIASES)} "
-            "Use redis://, amqp://, sqlite:/// or another of kombu's."
-        )
     try:
         connection = Connection(url, transport_options=options, **arguments | overrides)
         # kombu would fill in the same default later, with a warning.

@@ -9,14 +9,14 @@ from kombu import Queue
 from backbeat.protocol import envelopes
 from backbeat.protocol.bodies import DEEPEST, JSON, nests_too_deep
 from backbeat.protocol.deliveries import WAITING, DeadLetter, Delivery, Fate
-from backbeat.protocol.messages import DEATHS, Message, Outgoing, Route
+from backbeat.protocol.messages import ADDED_ON_THE_WAY, DEATHS, Message, Outgoing, Route
 
 DEAD_QUEUE = Queue("backbeat.dead")
 _LETTER = "backbeat_dead_letter"
 _BOXED = "backbeat_boxed"
 _LARGEST_HEADERS = 100_000
 # RabbitMQ drops a message whose x-death shows that it has been dead-lettered the same way before.
-_BROKERS_OWN = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count", "backbeat-", DEATHS, _LETTER)
+_BROKERS_OWN = (*ADDED_ON_THE_WAY, _LETTER)
 _PROPERTIES = ("correlation_id", "reply_to", "priority", "message_id", "timestamp", "type", "app_id")
 
 

@@ -11,6 +11,7 @@ from backbeat.cli.context import invocation
 from backbeat.cli.output import json_option, print_json, print_table, printable
 from backbeat.conf.secrets import masked
 from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
+from backbeat.wording import counted
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -57,11 +58,10 @@ def _describe(app: "App") -> dict[str, Any]:
         }
         for name, (value, source) in sorted(conf.given().items())
     ]
-    tasks = [name for name in app.tasks if not name.startswith("celery.")]
     return {
         "file": conf.file,
         "settings": settings,
-        "tasks": len(tasks),
+        "tasks": len(app.tasks.own_names()),
         "jobs": len({*app.declared_jobs, *conf.beat_schedule}),
     }
 
@@ -78,16 +78,12 @@ def _print(report: dict[str, Any], offline: bool) -> None:
         click.echo(f"{click.style('Error:', fg='red')} {printable(problem['message'])}")
     if problems:
         more = "; --json lists them all" if len(problems) > _MOST_LISTED else ""
-        click.echo(f"Found {_counted(len(problems), 'problem')}{more}.")
+        click.echo(f"Found {counted(len(problems), 'problem')}{more}.")
     else:
-        checked = f"{_counted(report['tasks'], 'task')} and {_counted(report['jobs'], 'job')}"
+        checked = f"{counted(report['tasks'], 'task')} and {counted(report['jobs'], 'job')}"
         click.secho(f"No problems in {checked}{'; servers were not tried' if offline else ''}.", fg="green")
 
 
 def _in_brief(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _WIDEST_VALUE else text[: _WIDEST_VALUE - 1] + "…"
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from backbeat.cli.context import UserOptionsCommand, pass_app
-from backbeat.cli.output import print_json, print_table, printable
+from backbeat.cli.output import print_json, print_rows, printable
 from backbeat.cli.params import DURATION
-from backbeat.imports import did_you_mean
+from backbeat.wording import counted, did_you_mean
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -38,7 +38,7 @@ def status(app: "App", timeout: float | None, destination: Sequence[str], as_jso
         return print_json(answers)
     for node in sorted(answers):
         click.echo(f"->  {printable(node)}: OK")
-    return click.echo(f"\n{len(answers)} node{'s' * (len(answers) != 1)} online.")
+    return click.echo(f"\n{counted(len(answers), 'node')} online.")
 
 
 def _commands_of(kind: str, summary: str) -> click.Command:
@@ -62,10 +62,7 @@ def _commands_of(kind: str, summary: str) -> click.Command:
         offered = {each: facts for each, facts in sorted(COMMANDS.items()) if facts.kind == kind and facts.visible}
         if only_list:
             rows = [(each, facts.signature or "", facts.help) for each, facts in offered.items()]
-            headers = ("command", "arguments", "purpose")
-            print_json([dict(zip(headers, row, strict=True)) for row in rows]) if as_json else print_table(
-                headers, rows
-            )
+            print_rows(("command", "arguments", "purpose"), rows, as_json)
             return
         if name is None or name not in COMMANDS:
             problem = f"Backbeat has no command {name!r}.{did_you_mean(name, offered)}" if name else "Name a command."

@@ -15,9 +15,10 @@ from backbeat.beat.lookup import scheduler_class
 from backbeat.beat.stores.location import locate
 from backbeat.cli.progress import with_progress
 from backbeat.clock import SYSTEM_CLOCK
-from backbeat.imports import did_you_mean, resolve
+from backbeat.imports import resolve
 from backbeat.pools import pool_class
-from backbeat.storage.sqlite import path_of
+from backbeat.storage.sqlite import is_writable, path_of
+from backbeat.wording import did_you_mean
 from backbeat.worker.assembly import assemble
 
 if TYPE_CHECKING:
@@ -105,12 +106,11 @@ def _ask_store(app: "App") -> None:
 
 def _is_a_sound_file(url: str) -> bool:
     """False for a server; raises for an SQLite file that could not be used."""
-    if urls.scheme(url).removeprefix("db+") != "sqlite":
+    if urls.family(url) != "sqlite":
         return False
-    exists = os.path.exists(path := path_of(url))
-    if os.path.isdir(path) or not os.access(path if exists else os.path.dirname(path), os.W_OK):
+    if not is_writable(path := path_of(url)):
         raise OSError(f"{path} must be a file that this user can write, in a folder that exists.")
-    if exists:
+    if os.path.exists(path):
         with open(path, "rb") as file:
             if file.read(len(_SQLITE_HEADER)) not in (b"", _SQLITE_HEADER):
                 raise OSError(f"{path} is not an SQLite file.")
@@ -122,4 +122,4 @@ def _attempt(area: str, work: Callable[[], object], prefix: str = "") -> Iterato
         work()
     except Exception as error:
         text = " ".join([str(error) or repr(error), *getattr(error, "__notes__", ())])
-        yield Finding(area, prefix + " ".join(urls.mask(word) if "://" in word else word for word in text.split()))
+        yield Finding(area, prefix + urls.mask_within(" ".join(text.split())))

@@ -11,7 +11,8 @@ import click
 from backbeat import __version__
 from backbeat.cli.context import Invocation
 from backbeat.exceptions import BackbeatError, BackbeatWarning, ImproperlyConfigured
-from backbeat.imports import did_you_mean, resolve
+from backbeat.imports import resolve
+from backbeat.wording import did_you_mean
 
 if TYPE_CHECKING:
     from backbeat.app.app import App

@@ -21,6 +21,14 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         click.secho(text, bold=True if number == 0 else None)
 
 
+def print_rows(headers: Sequence[str], rows: Iterable[Sequence[object]], as_json: bool) -> None:
+    """A table, or a list of objects with the headers as their keys."""
+    if as_json:
+        print_json([dict(zip(headers, row, strict=True)) for row in rows])
+    else:
+        print_table(headers, rows)
+
+
 def printable(value: object) -> str:
     """`value` on one line, with no character that a terminal would obey."""
     text = "-" if value is None else _as_text(value)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from backbeat.cli.context import give, pass_app
-from backbeat.cli.output import json_option, print_json, print_table, printable
+from backbeat.cli.context import give, invocation, pass_app
+from backbeat.cli.output import json_option, print_json, print_rows, print_table, printable
 from backbeat.cli.params import JSON_LIST, JSON_OBJECT
 from backbeat.cli.progress import counting_seconds
-from backbeat.imports import resolve
+from backbeat.wording import counted
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -47,20 +47,7 @@ _JOB_OPTIONS = (
 )
 
 
-class _Commands(click.Group):
-    """Loads `import`, which reads Celery's files, only when it is wanted."""
-
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted([*self.commands, "import"])
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name == "import":
-            command: click.Command = resolve("backbeat.cli.schedule_import:import_shelve", "the command")
-            return command
-        return super().get_command(ctx, cmd_name)
-
-
-@click.group(cls=_Commands)
+@click.group()
 @click.option("-s", "--schedule", "filename", metavar="FILE", help=_FILE_HELP)
 def schedule(filename: str | None) -> None:
     """Read and change the schedule."""
@@ -74,7 +61,7 @@ def _command(name: str) -> Callable[[Command], click.Command]:
         def with_schedule(app: "App", /, filename: str | None, **parameters: Any) -> None:
             group = click.get_current_context().parent
             filename = filename or (group.params["filename"] if group else None)
-            if filename and name != "add" and not os.path.exists(os.path.expanduser(filename)):
+            if filename and name not in ("add", "import") and not os.path.exists(os.path.expanduser(filename)):
                 raise click.UsageError(f"There is no schedule file {filename}.")
             give(app, beat_schedule_filename=filename)
             function(app.schedule, **parameters)
@@ -199,7 +186,7 @@ def backfill(
     if as_json:
         print_json(task_ids)
     else:
-        click.echo(f"Backfilling {len(task_ids)} slot{'s' * (len(task_ids) != 1)} of {name}.")
+        click.echo(f"Backfilling {counted(len(task_ids), 'slot')} of {name}.")
 
 
 @_command("why")
@@ -227,6 +214,24 @@ def history(live: "LiveSchedule", name: str | None, limit: int | None, as_json: 
         print_table(("job", "slot", "outcome", "took", "worker", "reason"), map(_history_cells, rows))
     else:
         click.echo("There is no history yet.")
+
+
+@_command("import")
+@click.argument("shelve", metavar="FILE")
+@json_option
+def import_last_runs(live: "LiveSchedule", shelve: str, as_json: bool) -> None:
+    """Carry last runs over from Celery's schedule file, which is left untouched."""
+    from backbeat.beat.shelves import read_last_runs
+
+    last_runs = read_last_runs(shelve, invocation().app.timezone)
+    known, rows = {job.name for job in live.list()}, []
+    for name, (when, runs) in sorted(last_runs.items()):
+        if name not in known:
+            outcome = "skipped: this app has no such job"
+        else:
+            outcome = "imported" if live.set_last_run(name, when, runs) else "kept: it has run since"
+        rows.append((name, when, runs, outcome))
+    print_rows(("job", "last", "runs", "outcome"), rows, as_json)
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

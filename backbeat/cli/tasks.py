@@ -12,7 +12,7 @@ from backbeat.cli.params import DURATION, JSON_LIST, JSON_OBJECT
 from backbeat.cli.progress import counting_seconds
 from backbeat.conf import kinds
 from backbeat.exceptions import ImproperlyConfigured, QueueNotFound
-from backbeat.imports import did_you_mean
+from backbeat.wording import counted, did_you_mean
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -84,5 +84,5 @@ def purge(app: "App", force: bool, queues: str, exclude_queues: str, as_json: bo
     if not force:
         click.confirm(f"Delete every task that waits on {names}? This cannot be undone.", abort=True, err=True)
     with counting_seconds("Purging"):
-        removed = app.broker.use(lambda driver: {queue.name: driver.purge(queue) for queue in chosen})
-    print_json(removed) if as_json else click.echo(f"Purged {sum(removed.values())} messages from {names}.")
+        removed = app.broker.purge(chosen)
+    print_json(removed) if as_json else click.echo(f"Purged {counted(sum(removed.values()), 'message')} from {names}.")

@@ -99,8 +99,7 @@ def worker(
             if watching.wants_banner(app):
                 click.echo(banner(instance))
             if purge:
-                removed = app.broker.use(lambda driver: sum(map(driver.purge, instance.queues)))
-                logger.warning("Purged %d waiting tasks.", removed)
+                logger.warning("Purged %d waiting tasks.", sum(app.broker.purge(instance.queues).values()))
             status = instance.start()
     app.close()
     _exit(status)

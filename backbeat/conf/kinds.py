@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from backbeat import urls
 from backbeat.durations import to_seconds
-from backbeat.imports import did_you_mean
+from backbeat.wording import did_you_mean
 
 T = TypeVar("T")
 
@@ -124,18 +124,9 @@ def tls(value: Any) -> bool | dict[str, Any]:
 
 
 def zone(value: Any) -> str | tzinfo:
-    from zoneinfo import ZoneInfo, available_timezones
+    from backbeat.schedules.zones import to_zone
 
-    if isinstance(value, tzinfo):
-        return value
-    name = text(value)
-    try:
-        return ZoneInfo(name).key
-    except (KeyError, ValueError, OSError):
-        known = {each.lower(): each for each in available_timezones()}
-        if name.lower() in known:
-            return known[name.lower()]
-        raise ValueError(f"{name!r} is not a time zone.{did_you_mean(name, known.values())}") from None
+    return value if isinstance(value, tzinfo) else str(to_zone(text(value)))
 
 
 def per_second(value: Any) -> float:

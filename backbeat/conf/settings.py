@@ -18,7 +18,7 @@ from backbeat.conf.declared.task import RoutingSettings, TaskSettings
 from backbeat.conf.declared.worker import LogSettings, WorkerSettings
 from backbeat.conf.setting import Setting
 from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
-from backbeat.imports import did_you_mean
+from backbeat.wording import did_you_mean
 
 T = TypeVar("T")
 

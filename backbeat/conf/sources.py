@@ -11,7 +11,8 @@ from typing import Any
 from backbeat.conf import files
 from backbeat.conf.celery_names import has_no_effect, modern
 from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
-from backbeat.imports import did_you_mean, resolve
+from backbeat.imports import resolve
+from backbeat.wording import did_you_mean
 
 _OLDEST_PREFIXES = ("BROKER_", "CELERYBEAT_", "CELERYD_")
 _SECTIONS = ("beat_", "broker_", "result_", "task_", "worker_")

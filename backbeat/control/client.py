@@ -1,10 +1,10 @@
 """`app.control`: sending commands to workers, Backbeat's and Celery's alike."""
 
-import signal as signals
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
+from signal import Signals
 from typing import TYPE_CHECKING, Any
 
 from backbeat.conf import kinds
@@ -141,7 +141,7 @@ class Control:
 
     def purge(self) -> int:
         """Delete the tasks that wait on the app's queues, and count them."""
-        return self.app.broker.use(lambda driver: sum(driver.purge(queue) for queue in self.app.router.declared))
+        return sum(self.app.broker.purge(self.app.router.declared).values())
 
 
 class Inspect:
@@ -205,9 +205,9 @@ def task_ids(given: Any) -> list[str]:
     return [str(each) for each in listed]
 
 
-def to_signal(given: str | int | None) -> signals.Signals:
+def to_signal(given: str | int | None) -> Signals:
     name = str(given or "TERM").upper()
     try:
-        return signals.Signals(int(name)) if name.isdecimal() else signals.Signals["SIG" + name.removeprefix("SIG")]
+        return Signals(int(name)) if name.isdecimal() else Signals["SIG" + name.removeprefix("SIG")]
     except (KeyError, ValueError):
         raise ValueError(f"{given!r:.80} is no signal. Give one such as TERM or KILL.") from None

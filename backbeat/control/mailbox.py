@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from kombu import Consumer, Exchange, Producer, Queue
-from kombu.exceptions import EncodeError, OperationalError
+from kombu.exceptions import EncodeError
 
 from backbeat.brokers.broker import Broker
 from backbeat.brokers.driver import Driver
@@ -74,7 +74,7 @@ class Mailbox:
         except broker.errors as error:
             if not broker.is_at_fault(error):
                 raise
-            raise OperationalError(f"The broker {broker} cannot be used: {str(error).rstrip('.')}.") from error
+            raise broker.as_fault(error) from error
         finally:
             if driver:  # A gentle close would wait for Redis's blocking read to end.
                 driver.abandon() if broker.kind == "redis" else driver.close()

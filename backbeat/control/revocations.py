@@ -144,8 +144,8 @@ def open_record(app: "App") -> RevocationRecord:
         return SqlRecord(life, lambda: broker.use(lambda driver: driver.channel.database), "?")
     if not backend.is_shared:
         return QueueRecord(life, app) if broker.kind == "amqp" else RevocationRecord(life)
-    if urls.scheme(backend.url) == "sqlite":
+    if urls.family(backend.url) == "sqlite":
         return SqlRecord(life, lambda: backend.database, "?")
-    if urls.scheme(backend.url).startswith("postgres"):
+    if urls.family(backend.url) == "postgres":
         return SqlRecord(life, lambda: backend.client, "%s")
     return RedisRecord(life, backend.client.use, backend.prefix)

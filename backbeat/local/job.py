@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, get_args
 from backbeat.clock import Clock
 from backbeat.local.functions import Function, check_runnable, is_coroutine_function
 from backbeat.local.timing import LastRun, Timing
+from backbeat.wording import require_choice
 
 if TYPE_CHECKING:
     from backbeat.local.task import ScheduledTask
@@ -58,9 +59,7 @@ class Host(NamedTuple):
 
 def check_policies(overlap: object, missed: object, follows_runs: bool = False) -> None:
     for name, value, choices, default in (("overlap", overlap, Overlap, "skip"), ("missed", missed, Missed, "once")):
-        if value not in get_args(choices):
-            allowed = ", ".join(map(repr, get_args(choices)))
-            raise ValueError(f"{name} must be one of {allowed}, not {value!r:.100}")
+        require_choice(name, value, get_args(choices))
         if follows_runs and value != default:
             raise ValueError(f"{name} goes with cron or a fixed rate: this job is timed from its last run")
 

@@ -3,8 +3,9 @@
 from typing import Any
 
 from backbeat.exceptions import ImproperlyConfigured
-from backbeat.imports import did_you_mean, resolve
+from backbeat.imports import resolve
 from backbeat.pools.base import BasePool
+from backbeat.wording import did_you_mean
 
 __all__ = ["BasePool"]
 

@@ -3,7 +3,7 @@
 import json
 import re
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from importlib import import_module
 from itertools import accumulate
 from typing import Any
@@ -67,6 +67,15 @@ def decode(data: bytes, content_type: str, encoding: str, accepted: Collection[s
         return serialization.loads(data, content_type, encoding, accept=accepted)
     except Exception as error:
         raise DecodeError(f"it is not valid {content_type}: {error!s:.200}") from None
+
+
+def checked_arguments(args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    args, kwargs = () if args is None else args, {} if kwargs is None else kwargs
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"A task's args must be a list or a tuple, not a {type(args).__name__}. For one, write (x,).")
+    if not isinstance(kwargs, Mapping):
+        raise TypeError(f"A task's kwargs must be a mapping, not a {type(kwargs).__name__}.")
+    return args, kwargs if isinstance(kwargs, dict) else dict(kwargs)
 
 
 def decode_call(

@@ -25,7 +25,7 @@ WAITING = (Fate.DELAY, Fate.REQUEUE)
 
 @dataclass(slots=True, eq=False)
 class Delivery:
-    """Held from its arrival, running once it has `started_at`, and settled once it has a `fate`."""
+    """Held from its arrival, in line once it has `queued_at`, running from `started_at`, and settled by a `fate`."""
 
     #: The broker's handle on it.
     tag: Any
@@ -47,6 +47,8 @@ class Delivery:
     has_turn: bool = False
     #: The process that runs it.
     pid: int | None = None
+    #: The signal with which its run was told to end, if it was.
+    terminated_by: int | None = None
 
     @property
     def id(self) -> str:
@@ -57,6 +59,11 @@ class Delivery:
     def name(self) -> str:
         name: str = self.message.headers["task"]
         return name
+
+    @property
+    def is_in_line(self) -> bool:
+        """Whether it waits for a slot of the pool."""
+        return bool(self.queued_at) and not self.started_at
 
     @property
     def deaths_to_write(self) -> int | None:

@@ -18,6 +18,10 @@ STANDARD_HEADERS = frozenset(
 DEATHS = "backbeat_deaths"
 #: A property; on AMQP, whose properties are fixed, a header. The name is RabbitMQ's.
 SENT_AT = "timestamp_in_ms"
+#: On a message from beat: the job's name, and the slot as ISO text.
+JOB, SLOT = "backbeat_job", "backbeat_slot"
+#: How the names of headers begin that a broker or a worker adds on the way.
+ADDED_ON_THE_WAY = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count", "backbeat-", DEATHS)
 LONGEST_ID = 255
 _NO_LIMITS = [None, None]
 

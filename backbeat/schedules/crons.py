@@ -6,12 +6,12 @@ from functools import lru_cache
 from typing import Any, Literal, Self, get_args
 
 from backbeat.durations import to_seconds
-from backbeat.imports import did_you_mean
 from backbeat.schedules.base import NowFunction, SlotSchedule
 from backbeat.schedules.fields import Dialect, ParseException
 from backbeat.schedules.pattern import Pattern, parse_pattern
 from backbeat.schedules.words import describe_pattern
 from backbeat.schedules.zones import DAY, Change, change_near, changes_around, to_datetime, to_microseconds
+from backbeat.wording import did_you_mean, require_choice
 
 OnGap = Literal["after", "skip"]
 OnFold = Literal["first", "second", "both"]
@@ -213,9 +213,8 @@ class crontab(PatternSchedule):
 
 def check_clock_policies(on_gap: object, on_fold: object) -> None:
     for name, value, choices in (("on_gap", on_gap, OnGap), ("on_fold", on_fold, OnFold)):
-        if value is not None and value not in get_args(choices):
-            allowed = ", ".join(map(repr, get_args(choices)))
-            raise ValueError(f"{name} must be one of {allowed}, not {value!r:.100}")
+        if value is not None:
+            require_choice(name, value, get_args(choices))
 
 
 def _next_second(instant: datetime) -> int:

@@ -5,9 +5,10 @@ from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
-from backbeat.imports import did_you_mean, require_extra
+from backbeat.imports import require_extra
 from backbeat.schedules.base import NowFunction, SlotSchedule
 from backbeat.schedules.zones import DAY, EARLIEST, EPOCH, LATEST, to_datetime, to_microseconds
+from backbeat.wording import did_you_mean
 
 # Each event in words, and the sun's altitude then, in degrees. Sunrise and sunset are when its upper edge
 # meets the horizon, which refraction lowers by 34 minutes of arc; the twilights go by its centre.

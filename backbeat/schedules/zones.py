@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
-from backbeat.imports import did_you_mean
+from backbeat.wording import did_you_mean
 
 DAY = 86400
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

@@ -27,6 +27,11 @@ class Connection(psycopg.Connection[Any]):
 
     timeout = 5.0
 
+    def rows(self, sql: str, parameters: Parameters = None) -> list[Any]:
+        """Run one statement, and return its rows; none if it is not the kind that has any."""
+        cursor = self.execute(sql, parameters)
+        return [] if cursor.rownumber is None else cursor.fetchall()
+
     def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
         return super().wait(self._until_deadline(gen), *args, **kwargs)
 
@@ -99,12 +104,7 @@ class Client:
 
     def query(self, sql: str, parameters: Parameters = None) -> list[Any]:
         """Run one statement, reading or writing, as its own transaction, and return its rows."""
-
-        def run(connection: Connection) -> list[Any]:
-            cursor = connection.execute(sql, parameters)
-            return [] if cursor.rownumber is None else cursor.fetchall()
-
-        return self.use(run)
+        return self.use(lambda connection: connection.rows(sql, parameters))
 
     def write(self, work: Callable[[Connection], T]) -> T:
         """Run `work` in one transaction."""

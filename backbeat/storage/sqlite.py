@@ -39,11 +39,17 @@ def url_of(path: str) -> str:
     return "sqlite:///" + "".join(quote(c) if c in "%?;" else c for c in os.path.abspath(path))
 
 
-def _identity(path: str) -> int | None:
+def identity(path: str) -> int | None:
+    """Something that changes when another file takes this one's name; None if there is no file."""
     try:
         return os.stat(path).st_ino
-    except FileNotFoundError:
+    except (OSError, ValueError):
         return None
+
+
+def is_writable(path: str) -> bool:
+    """Whether this user could write a database there, or create one. Asking creates nothing."""
+    return not os.path.isdir(path) and os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK)
 
 
 class Database:
@@ -119,7 +125,7 @@ class Database:
     def check_in_place(self) -> None:
         """SQLite would go on with a file that has been deleted, where nobody else can see it."""
         with self._lock:
-            if self._connection is not None and _identity(self.path) != self._opened:
+            if self._connection is not None and identity(self.path) != self._opened:
                 raise ImproperlyConfigured(f"{self.path} was deleted or replaced while in use. Start the worker again.")
 
     def shrink(self) -> None:
@@ -165,7 +171,7 @@ class Database:
         except BaseException:
             connection.close()
             raise
-        self._connection, self._opened = connection, _identity(self.path)
+        self._connection, self._opened = connection, identity(self.path)
         return connection
 
     def _create_privately(self) -> None:

@@ -17,6 +17,7 @@ from backbeat.beat.views import shown
 from backbeat.clock import SYSTEM_CLOCK, ManualClock
 from backbeat.durations import Duration, to_seconds
 from backbeat.exceptions import NotRegistered
+from backbeat.protocol.messages import SLOT
 from backbeat.testing.isolation import isolated
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ class ScheduleClock:
 
 
 def _slot_of(entry: ScheduleEntry) -> datetime:
-    return datetime.fromisoformat(entry.options["headers"]["backbeat_slot"])
+    return datetime.fromisoformat(entry.options["headers"][SLOT])
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from backbeat.app.queues import queues_in_use
+from backbeat.app.routing import name_of
 from backbeat.durations import Duration, to_seconds
 from backbeat.testing.isolation import ORIGIN, isolated
 from backbeat.worker.worker import Worker
@@ -26,7 +27,7 @@ def start_worker(
     with isolated(app), app.conf.overridden(ORIGIN, task_always_eager=False, worker_shutdown_timeout=patience):
         app.import_modules()
         if not options.get("queues"):
-            options["queues"] = [queue.alias or queue.name for queue in queues_in_use(app)]
+            options["queues"] = list(map(name_of, queues_in_use(app)))
         worker = Worker(app, pool=pool, concurrency=concurrency, **options)
         failures: list[BaseException] = []
 

@@ -4,10 +4,9 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from backbeat.beat.book import BATCH, Book
+from backbeat.beat.book import Book, batches
 from backbeat.beat.instants import SECOND
 from backbeat.beat.records import Job, Run
-from backbeat.beat.releases import live_beats
 from backbeat.beat.stores.location import locate, namespace_of
 
 if TYPE_CHECKING:
@@ -71,9 +70,6 @@ class JobReader:
         self._location = locate(app)
         self.book = Book(self._location.open(app), namespace_of(app))
 
-    def beats(self) -> list[str]:
-        return sorted(beat.node for beat in live_beats(self.book, self.book.release()[0]))
-
     def is_waiting(self, run: Run, now: int) -> bool:
         """Whether a run should have begun by now. Where workers cannot report to the store, nobody can tell."""
         unbegun = run.stage == "outbox" or (run.stage == "queued" and self._location.hears_workers)
@@ -81,12 +77,11 @@ class JobReader:
 
     def census(self, most_with_figures: int | None = None) -> Census:
         book = self.book
-        now = book.release()[0]
+        now = book.now()
         census = Census()
         waiting = {run.job for run in book.history(None, 0, _RECENT_RUNS) if self.is_waiting(run, now)}
-        names = sorted(book.store.keys(Job.kind))
-        for start in range(0, len(names), BATCH):
-            now, jobs, _ = book.read(jobs=names[start : start + BATCH])
+        for batch in batches(sorted(book.store.keys(Job.kind))):
+            now, jobs, _ = book.read(jobs=batch)
             if active := [key for job in jobs.values() for key in job.active]:
                 waiting.update(run.job for run in book.read(runs=active).runs.values() if self.is_waiting(run, now))
             for name, job in sorted(jobs.items()):

@@ -15,7 +15,7 @@ Checkup = Callable[[], Mapping[str, Health]]
 def overall(steps: Mapping[str, Health]) -> Health:
     live = all(each.live for each in steps.values())
     faults = [f"{label}: {each.reason or 'not ready'}" for label, each in steps.items() if not _is_well(each)]
-    return Health(not faults, urls.mask("; ".join(faults)), live)
+    return Health(not faults, urls.mask_within("; ".join(faults)), live)
 
 
 def routes(name: str, checkup: Checkup) -> dict[str, Callable[[], Reply]]:
@@ -39,7 +39,7 @@ def _answer(name: str, checkup: Checkup, asked: str) -> Reply:
 def _describe(health: Health) -> dict[str, object]:
     return {
         "state": "ok" if _is_well(health) else "not ready" if health.live else "stuck",
-        "reason": urls.mask(str(health.reason)),
+        "reason": urls.mask_within(str(health.reason)),
         "live": bool(health.live),
         "ready": _is_well(health),
     }

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 from backbeat import signals, systemd
 from backbeat.beat.persistent import PersistentScheduler
 from backbeat.bootsteps import Health
-from backbeat.brokers.broker import NO_RETRY
+from backbeat.bootsteps.progress import health_of
 from backbeat.web.census import JobReader
 from backbeat.web.endpoint import Endpoint
 from backbeat.web.health import overall
+from backbeat.wording import cause_of
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
     from backbeat.beat.service import Service
 
 _ASK_EVERY = 2.0
-_STUCK_AFTER_TIMEOUTS = 6
 
 
 class _Probe:
@@ -36,7 +36,7 @@ class _Probe:
                 ask()
                 self.health = Health(True)
             except Exception as error:
-                self.health = Health(False, str(error).rstrip(".") or type(error).__name__)
+                self.health = Health(False, cause_of(error))
             ended.wait(_ASK_EVERY)
 
 
@@ -49,19 +49,15 @@ class _Vitals:
 
     def follow(self, service: "Service") -> None:
         app = self._app
-        asks: dict[str, Callable[[], object]] = {
-            "Broker": lambda: app.broker.use(lambda driver: driver.size(app.router.declared[0]), NO_RETRY)
-        }
+        asks: dict[str, Callable[[], object]] = {"Broker": lambda: app.broker.ping(app.router.declared[0])}
         if isinstance(service.scheduler, PersistentScheduler):
-            asks["Store"] = JobReader(app).book.release
+            asks["Store"] = JobReader(app).book.now
         self._probes = {label: _Probe(ask, self.ended) for label, ask in asks.items()}
         self._service = service
 
     def checkup(self) -> dict[str, Health]:
         assert self._service
-        silent = self._service.seconds_since_tick()
-        stuck = silent > _STUCK_AFTER_TIMEOUTS * self._app.conf.broker_timeout
-        beat = Health(False, f"beat has not ticked for {silent:.0f}s", live=False) if stuck else Health(True)
+        beat = health_of("beat", self._service.seconds_since_tick(), self._app.conf.broker_timeout)
         return {"Beat": beat, **{label: probe.health for label, probe in self._probes.items()}}
 
 

@@ -45,12 +45,12 @@ class Metrics:
         sees_store = worker is None or worker.beat is not None or locate(app).mode == "shared"
         if sees_store and issubclass(scheduler_class(app.conf.beat_scheduler), PersistentScheduler):
             jobs, most = JobReader(app), app.conf.metrics_max_jobs
-            self._readings["store"] = Reading(jobs.beats, **launch)
+            self._readings["store"] = Reading(jobs.book.live_beats, **launch)
             self._census = Reading(lambda: jobs.census(most), **launch)
         self._tally = Tally(app.tasks)
         if worker:
             # A series that first appears at 1 shows no increase, so the first failure would raise no alert.
-            own = [name for name in app.tasks if not name.startswith("celery.")]
+            own = app.tasks.own_names()
             self._tally.outcomes.update({(name, outcome): 0 for name in own for outcome in ("succeeded", "failed")})
             worker.dispatcher.observers.append(self._tally.note)
 

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import Any, Generic, TypeVar
 
 from backbeat import forks, native, urls
+from backbeat.wording import cause_of
 
 T = TypeVar("T")
 
@@ -51,7 +52,7 @@ class Reading(Generic[T]):
     @property
     def fault(self) -> str:
         """Why there is no fresh value."""
-        return self._error or "It has not answered yet."
+        return f"{self._error}." if self._error else "It has not answered yet."
 
     def _wait(self) -> bool:
         if ended := self._busy.acquire(timeout=max(0.0, self._began + _PATIENCE - time.monotonic())):
@@ -67,6 +68,6 @@ class Reading(Generic[T]):
             self._is_costly = cost > _COSTLY
             self._kept_until = time.monotonic() + min(_REST * cost, _LONGEST_REST) if self._is_costly else 0
         except Exception as error:
-            self._value, self._error = None, urls.mask(str(error) or type(error).__name__)
+            self._value, self._error = None, urls.mask_within(cause_of(error))
         finally:
             self._busy.release()

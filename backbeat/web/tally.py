@@ -48,11 +48,12 @@ class Tally:
         self.waits: defaultdict[str, Spread] = defaultdict(Spread)
 
     def note(self, delivery: Delivery, report: Report) -> None:
+        verdict, seconds, _, _ = report
         name = delivery.name if delivery.name in self._tasks else UNKNOWN
-        self.outcomes[name, OUTCOMES[report[0]]] += 1
-        if not delivery.started_at or report[0] == states.REVOKED:
+        self.outcomes[name, OUTCOMES[verdict]] += 1
+        if not delivery.started_at or verdict == states.REVOKED:
             return
-        self.run_times[name].add(report[1])
+        self.run_times[name].add(seconds)
         if (ready_at := delivery.message.sent_at) is not None:
             if eta := delivery.message.headers.get("eta"):
                 ready_at = max(ready_at, instant(eta).timestamp())

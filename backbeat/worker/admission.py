@@ -8,9 +8,9 @@ from billiard.exceptions import WorkerLostError
 
 from backbeat import signals
 from backbeat.exceptions import InvalidTaskError, NotRegistered, TaskRevokedError
-from backbeat.imports import did_you_mean
 from backbeat.protocol.deliveries import Delivery
 from backbeat.protocol.messages import check_headers, instant
+from backbeat.wording import did_you_mean
 from backbeat.worker.rates import RateLimit
 
 if TYPE_CHECKING:

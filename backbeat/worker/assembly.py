@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from backbeat.bootsteps import Blueprint
 from backbeat.bootsteps.order import StepClass, load
 from backbeat.exceptions import ImproperlyConfigured
-from backbeat.imports import did_you_mean
+from backbeat.wording import did_you_mean
 
 if TYPE_CHECKING:
     from backbeat.app.app import App

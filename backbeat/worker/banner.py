@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from backbeat import __version__, urls
+from backbeat.wording import counted
 
 if TYPE_CHECKING:
     from backbeat.worker.worker import Worker
@@ -12,7 +13,6 @@ _MOST_LISTED = 50
 
 def banner(worker: "Worker") -> str:
     app = worker.app
-    tasks = sorted(name for name in app.tasks if not name.startswith("celery."))
     scale = worker.autoscaler
     concurrency = f"{scale.least} to {scale.most}" if scale else worker.pool.concurrency
     rows = {
@@ -23,7 +23,7 @@ def banner(worker: "Worker") -> str:
         "pool": [f"{worker.pool_name}, concurrency {concurrency}"],
         "timer": [worker.runtime.explanation],
         "events": ["task events on" if app.conf.worker_send_task_events else "task events off (-E turns them on)"],
-        "tasks": _capped(tasks) or ["none"],
+        "tasks": _capped(app.tasks.own_names()) or ["none"],
         "beat": worker.beat.description if worker.beat else [_without_beat(worker)],
     }
     lines = [f"  {'' if n else label:8} {text}" for label, texts in rows.items() for n, text in enumerate(texts)]
@@ -54,8 +54,8 @@ def cautions(worker: "Worker") -> list[str]:
 
 
 def _without_beat(worker: "Worker") -> str:
-    jobs = len(worker.app.declared_jobs) + len(worker.app.conf.beat_schedule)
-    return f"off (-B would run the app's {jobs} {'job' if jobs == 1 else 'jobs'} here)" if jobs else "off"
+    jobs = len({*worker.app.declared_jobs, *worker.app.conf.beat_schedule})
+    return f"off (-B would run the app's {counted(jobs, 'job')} here)" if jobs else "off"
 
 
 def _place(url: str) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from kombu.asynchronous import set_event_loop
 
 from backbeat.bootsteps import Health, StartStopStep, Step
+from backbeat.bootsteps.progress import health_of
 from backbeat.imports import resolve
 from backbeat.timers import hub
 from backbeat.worker import consumer
@@ -17,16 +18,6 @@ if TYPE_CHECKING:
     from backbeat.worker.worker import Worker
 
 __all__ = ["Beat", "Consumer", "Hub", "Pool", "Timer"]
-
-#: A loop or a timer that has done nothing for this long is stuck. Calls to a frozen broker take a few time-outs.
-_STUCK_AFTER_TIMEOUTS = 6
-
-
-def progress(what: str, last: float, worker: "Worker") -> Health:
-    silent = time.monotonic() - last
-    if silent > _STUCK_AFTER_TIMEOUTS * worker.app.conf.broker_timeout:
-        return Health(False, f"{what} has made no progress for {silent:.0f}s", live=False)
-    return Health(True)
 
 
 class Timer(Step["Worker"]):
@@ -50,7 +41,7 @@ class Timer(Step["Worker"]):
         self._ticked_at = time.monotonic()
 
     def health(self, worker: "Worker") -> Health:
-        return progress("the timer", self._ticked_at, worker)
+        return health_of("the timer", time.monotonic() - self._ticked_at, worker.app.conf.broker_timeout)
 
     def stop(self, worker: "Worker") -> None:
         worker.timer.stop()
@@ -147,7 +138,7 @@ class Consumer(StartStopStep["Worker"]):
         return worker.consumer
 
     def health(self, worker: "Worker") -> Health:
-        return progress("the loop", worker.loop.turned_at, worker)
+        return health_of("the loop", time.monotonic() - worker.loop.turned_at, worker.app.conf.broker_timeout)
 
     def info(self, worker: "Worker") -> dict[str, Any]:
         return worker.consumer.blueprint.info(worker.consumer)

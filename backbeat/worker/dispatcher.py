@@ -18,6 +18,7 @@ from backbeat.pools import BasePool
 from backbeat.protocol import runs
 from backbeat.protocol.deliveries import Delivery, Fate
 from backbeat.protocol.failures import brief
+from backbeat.protocol.messages import JOB
 from backbeat.worker.admission import Admission
 from backbeat.worker.clerk import Clerk
 from backbeat.worker.prefetch import Prefetch
@@ -88,7 +89,7 @@ class Dispatcher:
     def _look(self) -> None:
         self._looking, self._must_flush = False, True
         self.pool.rebalance()
-        oldest = next((each.queued_at for each in self.held if each.queued_at and not each.started_at), None)
+        oldest = next((each.queued_at for each in self.held if each.is_in_line), None)
         if oldest and time.monotonic() - oldest > _STALLED_AFTER and self._in_pool >= self.pool.slots:
             self.prefetch.note_stall()
             self.hand_back_waiting()
@@ -115,7 +116,7 @@ class Dispatcher:
             if (task := self.admission.admit(delivery)) is not None:
                 if announcing:
                     self._announce(delivery)
-                if "backbeat_job" in delivery.message.headers and self._run_keeper is None:
+                if JOB in delivery.message.headers and self._run_keeper is None:
                     self._run_keeper = RunKeeper(self)
         except Exception as error:
             logger.exception("A message could not be admitted")
@@ -157,7 +158,7 @@ class Dispatcher:
         elif verdict == runs.TIMED_OUT:
             self.conclude(delivery, TimeLimitExceeded(delivery.hard_limit))
         elif verdict == runs.TERMINATED:
-            self.conclude(delivery, TaskRevokedError("terminated"), signum=int(text))
+            self.conclude(delivery, TaskRevokedError("terminated"))
         elif verdict == runs.LATER:
             self.delay(delivery, time.time() + _LATER)
         else:
@@ -193,15 +194,15 @@ class Dispatcher:
         self.held.pop(delivery, None)
         self.inbox.settle(delivery, fate)
 
-    def conclude(self, delivery: Delivery, error: Exception, fate: Fate = Fate.DONE, signum: int | None = None) -> None:
+    def conclude(self, delivery: Delivery, error: Exception, fate: Fate = Fate.DONE) -> None:
         """Record `error` as the task's outcome, and only then settle the delivery."""
         delivery.queued_at = 0.0
         seconds = delivery.started_at and time.monotonic() - delivery.started_at
         if isinstance(error, TaskRevokedError):
-            self._count(delivery, (states.REVOKED, seconds, str(error), str(signum or "")))
+            self._count(delivery, (states.REVOKED, seconds, str(error), ""))
         else:
             self._count(delivery, (states.FAILURE, seconds, brief(error), ""))
-        errand = partial(self.runner.record, self.pool.order_for(delivery), error, signum)
+        errand = partial(self.runner.record, self.pool.order_for(delivery), error, delivery.terminated_by)
         self._clerk.submit(errand, partial(self._settle, delivery, fate))
 
     def park(self, delivery: Delivery, reason: str, error: Exception | None = None) -> None:
@@ -237,7 +238,13 @@ class Dispatcher:
                 self.conclude(delivery, TaskRevokedError("revoked"))
         self._line.extend(each for each in waiting if each.id not in task_ids)
         running = [each for each in list(self.pool.running) if each.id in task_ids]
-        return [each.id for each in running if signum and self.pool.terminate_task(each, signum)]
+        return [each.id for each in running if signum and self.terminate(each, signum)]
+
+    def terminate(self, delivery: Delivery, signum: int) -> bool:
+        """End a running task, which is then recorded as revoked. False if the pool cannot."""
+        if ended := self.pool.terminate_task(delivery, signum):
+            delivery.terminated_by = int(signum)
+        return ended
 
     def _recall(self) -> list[Delivery]:
         recalled = self.pool.recall()
@@ -262,7 +269,7 @@ class Dispatcher:
         self.stop_fetching()
         self.pool.abandon()
         for delivery in list(self.held):
-            if delivery.started_at and "backbeat_job" in delivery.message.headers:
+            if delivery.started_at and JOB in delivery.message.headers:
                 self._clerk.submit(partial(self.runner.note_interrupted, self.pool.order_for(delivery)))
             self._settle(delivery, Fate.RETURN)
 

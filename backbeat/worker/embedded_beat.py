@@ -5,6 +5,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from backbeat.bootsteps import Health
+from backbeat.bootsteps.progress import health_of
 from backbeat.loop import Loop
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ logger = logging.getLogger("backbeat.worker")
 _LOOK_EVERY = 0.25
 _LONGEST_PAUSE = 30.0
 _SETTLED_AFTER = 10.0
-_STUCK_AFTER_TIMEOUTS = 6
 
 
 class BeatKeeper:
@@ -59,10 +59,7 @@ class BeatKeeper:
             return Health(False, "not running")
         if self._restart_at is not None:
             return Health(False, "beat keeps dying", live=False)
-        silent = self.service.seconds_since_tick()
-        if silent > _STUCK_AFTER_TIMEOUTS * self._app.conf.broker_timeout:
-            return Health(False, f"beat has not ticked for {silent:.0f}s", live=False)
-        return Health(True)
+        return health_of("beat", self.service.seconds_since_tick(), self._app.conf.broker_timeout)
 
     def stop(self) -> None:
         watch, self._watch = self._watch, None

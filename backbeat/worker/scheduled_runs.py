@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from backbeat.outage import Outage
+from backbeat.protocol.messages import JOB
 from backbeat.worker.pulse import Pulse
 
 if TYPE_CHECKING:
@@ -31,13 +32,12 @@ class RunKeeper:
 
     def _renew(self) -> None:
         headers = [delivery.message.headers for delivery in list(self._dispatcher.held)]
-        runs = [(each["id"], each) for each in headers if "backbeat_job" in each]
+        runs = [(each["id"], each) for each in headers if JOB in each]
         if runs and (to_end := self._ledger.renew(runs, self._dispatcher.runner.hostname)):
             self._dispatcher.loop.call_soon(self._end, to_end)
 
     def _end(self, task_ids: Collection[str]) -> None:
-        pool = self._dispatcher.pool
-        for delivery in [each for each in list(pool.running) if each.id in task_ids]:
-            if not pool.terminate_task(delivery, signal.SIGTERM) and delivery.id not in self._told_to_end:
+        for delivery in [each for each in list(self._dispatcher.pool.running) if each.id in task_ids]:
+            if not self._dispatcher.terminate(delivery, signal.SIGTERM) and delivery.id not in self._told_to_end:
                 logger.warning("This pool cannot end %s, so overlap='replace' acts as 'queue'.", delivery)
         self._told_to_end = set(task_ids)

@@ -11,14 +11,14 @@ from backbeat.protocol.runs import Report
 
 
 class TaskEvents:
-    def __init__(self, dispatcher: EventDispatcher, loop: Loop) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, events: EventDispatcher, loop: Loop) -> None:
+        self._events = events
         self._loop = loop
-        self.flush = dispatcher.flush
+        self.flush = events.flush
 
     def received(self, delivery: Delivery) -> None:
         if self._is_wanted(delivery):
-            self._dispatcher.buffer("task-received", **describe_task(delivery.message.headers))
+            self._events.buffer("task-received", **describe_task(delivery.message.headers))
 
     def started(self, delivery: Delivery) -> None:
         """May be called on any thread."""
@@ -35,15 +35,15 @@ class TaskEvents:
             self._buffer("task-failed", delivery, exception=text, traceback=traceback)
         elif verdict == states.REVOKED:
             facts = {"terminated": text == "terminated", "expired": text == "expired"}
-            self._buffer("task-revoked", delivery, **facts, signum=int(traceback) if traceback else None)
+            self._buffer("task-revoked", delivery, **facts, signum=delivery.terminated_by)
 
     def rejected(self, delivery: Delivery, requeue: bool) -> None:
         self._buffer("task-rejected", delivery, requeue=requeue)
 
     def _buffer(self, kind: str, delivery: Delivery, **fields: Any) -> None:
         if self._is_wanted(delivery):
-            self._dispatcher.buffer(kind, uuid=delivery.id, **fields)
+            self._events.buffer(kind, uuid=delivery.id, **fields)
 
     def _is_wanted(self, delivery: Delivery) -> bool:
-        task = self._dispatcher.app.tasks.get(delivery.name)
+        task = self._events.app.tasks.get(delivery.name)
         return task is None or task.send_events

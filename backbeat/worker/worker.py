@@ -18,6 +18,7 @@ from backbeat.logs import milestones
 from backbeat.loop import HubLoop, Loop, SelectLoop
 from backbeat.pools import BasePool, pool_class
 from backbeat.timers.hub import Hub
+from backbeat.wording import counted
 from backbeat.worker.assembly import assemble
 from backbeat.worker.banner import cautions
 from backbeat.worker.names import node_name
@@ -98,7 +99,7 @@ class Worker:
     @property
     def reserved_requests(self) -> list[WorkerRequest]:
         held = list(self.dispatcher.held)
-        return [WorkerRequest(each, self.runner) for each in held if each.queued_at and not each.started_at]
+        return [WorkerRequest(each, self.runner) for each in held if each.is_in_line]
 
     def stats(self) -> dict[str, Any]:
         uptime = round(time.monotonic() - self.started_at)
@@ -115,8 +116,7 @@ class Worker:
             logger.warning("%s", caution)
         try:
             self.blueprint.start(self)
-            for step in self.blueprint.started if self.hub else ():
-                step.register_with_event_loop(self, self.hub)
+            self.blueprint.register_with_event_loop(self, self.hub)
             self.pool.host(self._run_loop)
         finally:
             self.blueprint.stop(self, terminate=self.shutdown == "Cold")
@@ -177,12 +177,12 @@ class Worker:
             return
         self.shutdown, self.exit_status = how, exit_status
         signals.worker_shutting_down.send(self.hostname, sig=cause, how=how, exitcode=exit_status)
-        running = len(self.pool.running)
+        running = counted(len(self.pool.running), "running task")
         if how == "Cold":
-            milestones.info("Cold shutdown: handing back %d running tasks.", running)
+            milestones.info("Cold shutdown: handing back %s.", running)
             self.dispatcher.abandon()
         else:
-            waiting = f": waiting for {running} running tasks. Signal again to hand them back" if running else ""
+            waiting = f": waiting for {running}. Signal again for a cold one" if self.pool.running else ""
             milestones.info("Warm shutdown%s.", waiting)
             self.dispatcher.stop_fetching()
             if (timeout := self.app.conf.worker_shutdown_timeout) is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+from backbeat.protocol.bodies import checked_arguments
 from backbeat.protocol.failures import brief
 from backbeat.protocol.messages import new_id
 from backbeat.result.caller import current_app
@@ -45,12 +46,10 @@ class Signature(dict[str, Any]):
             if not hasattr(task, "apply_async"):
                 raise TypeError(f"A signature needs a task or a task's name, not {task!r:.80}.")
             task, app = task.name, app or task.app
-        if args is not None and not isinstance(args, tuple | list):
-            raise TypeError(f"A signature's args must be a list or a tuple, not {args!r:.80}. For one, write (x,).")
         self._app = app
         super().__init__(
             task=task,
-            args=tuple(args or ()),
+            args=tuple(_checked(args)),
             kwargs=dict(kwargs or ()),
             options={**options, **more_options} if options else more_options,
             subtask_type=None,
@@ -310,7 +309,5 @@ def _listed(tasks: tuple[Any, ...]) -> list[Signature]:
     return [_as_signature(each) for each in (tasks[0] if one_iterable else tasks)]
 
 
-def _checked(args: Any) -> Sequence[Any]:
-    if args is not None and not isinstance(args, tuple | list):
-        raise TypeError(f"A task's args must be a list or a tuple, not a {type(args).__name__}. For one, write (x,).")
-    return args or ()
+def _checked(args: Any) -> Any:
+    return checked_arguments(args, None)[0]

@@ -113,10 +113,14 @@ def with_one_result(steps: list[Step]) -> list[Step]:
     """The same work, ending in a call rather than in a group."""
     if steps[-1]["subtask_type"] != "group":
         return steps
-    return [*steps[:-1], _chord(steps[-1], make_step(COLLECT, {"index": 0}))]
+    return [*steps[:-1], _chord(steps[-1], _step(COLLECT, {"index": 0}))]
 
 
-def make_step(task: str, kwargs: dict[str, Any], kind: str | None = None) -> Step:
+def as_chain(steps: list[Step]) -> Step:
+    return _step("celery.chain", {"tasks": steps}, "chain")
+
+
+def _step(task: str, kwargs: dict[str, Any], kind: str | None = None) -> Step:
     return {"task": task, "args": (), "kwargs": kwargs, "options": {}, "subtask_type": kind, "immutable": False}
 
 
@@ -141,8 +145,7 @@ def _flatten(signature: Any, depth: int) -> list[Step]:
             "immutable": immutable,
         }
         return _followed_by([call], options.pop("chain"), depth) if "chain" in options else [call]
-    if depth >= DEEPEST:
-        raise ValueError(f"A workflow may be nested {DEEPEST} deep, and this one is nested deeper.")
+    _check_depth(depth)
     if steps := _flatten_parts(kind, parts, depth + 1):
         feed(steps[0], args, parts.get("kwargs"))
         for call in first_calls(steps[0]) if immutable else ():
@@ -151,6 +154,11 @@ def _flatten(signature: Any, depth: int) -> list[Step]:
             options.pop(name, None)  # Celery has written its stamps on each call as well.
         steps = _apply_options(steps, options, insist=False)
     return steps
+
+
+def _check_depth(depth: int) -> None:
+    if depth >= DEEPEST:
+        raise ValueError(f"A workflow may be nested {DEEPEST} deep, and this one is nested deeper.")
 
 
 def _flatten_parts(kind: str, parts: Mapping[str, Any], depth: int) -> list[Step]:
@@ -177,16 +185,16 @@ def _group(signatures: Any, depth: int) -> Step:
             members += steps[0]["kwargs"]["tasks"]
         elif steps:
             members.append(_as_member(steps))
-    return make_step("celery.group", {"tasks": members}, "group")
+    return _step("celery.group", {"tasks": members}, "group")
 
 
 def _as_member(steps: list[Step]) -> Step:
-    return steps[0] if len(steps) == 1 else make_step("celery.chain", {"tasks": steps}, "chain")
+    return steps[0] if len(steps) == 1 else as_chain(steps)
 
 
 def _chord(header: Step, body: Step) -> Step:
     header["kwargs"]["tasks"] = [_as_member(with_one_result(member)) for member in members_of(header)]
-    return make_step("celery.chord", {"header": header, "body": body, "kwargs": {}}, "chord")
+    return _step("celery.chord", {"header": header, "body": body, "kwargs": {}}, "chord")
 
 
 def _joined(steps: list[Step]) -> list[Step]:
@@ -204,8 +212,7 @@ def _joined(steps: list[Step]) -> list[Step]:
 
 def _followed_by(steps: list[Step], rest: Any, depth: int = 0) -> list[Step]:
     """`rest` is a chain as a message carries it: the next step comes last."""
-    if depth >= DEEPEST:
-        raise ValueError(f"A workflow may be nested {DEEPEST} deep, and this one is nested deeper.")
+    _check_depth(depth)
     return _joined([*steps, *(step for each in reversed(as_list(rest)) for step in _flatten(each, depth + 1))])
 
 

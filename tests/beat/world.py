@@ -61,7 +61,7 @@ class World:
         app.conf.beat_schedule = {key: {"task": "work", **job} for key, job in (jobs or {}).items()}
         app.now = lambda: self.clock.now().astimezone(app.timezone)
         self.apps.append(app)
-        self.app, self.live, self.revoked = app, LiveSchedule(app, self.clock), RunLedger(app, self.clock)
+        self.app, self.live, self.ledger = app, LiveSchedule(app, self.clock), RunLedger(app, self.clock)
         return app
 
     def start(self, jobs=None, kind=PersistentScheduler, **settings):
@@ -98,13 +98,13 @@ class World:
         return take(self.app, queue)
 
     def begin(self, message, worker="w1"):
-        return self.revoked.begin(message.id, message.headers, worker)
+        return self.ledger.begin(message.id, message.headers, worker)
 
     def renew(self, *messages, worker="w1"):
-        return self.revoked.renew([(message.id, message.headers) for message in messages], worker)
+        return self.ledger.renew([(message.id, message.headers) for message in messages], worker)
 
     def end(self, message, outcome="succeeded", error=None):
-        self.revoked.end(message.id, message.headers, outcome, error)
+        self.ledger.end(message.id, message.headers, outcome, error)
 
     def work(self, outcome="succeeded", error=None):
         """Run what is in the queue, in no time."""

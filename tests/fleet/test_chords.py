@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from backbeat import App
-from backbeat.backends.chords import Tally
+from backbeat.backends.chords import Count
 from backbeat.exceptions import ChordError, NotRegistered, TimeLimitExceeded
 from tests.support import wait_until
 
@@ -76,7 +76,7 @@ def test_a_frozen_workflow_can_be_sent_again(fleet, book):
         assert result.get(WAIT) == [3]
         # The chord is closed a moment after its body is sent.
         count_again = partial(shop.app.backend.count_member, result.parent.id, result.parent[0].id, 0, b"")
-        wait_until(lambda count=count_again: count() is Tally.NOTHING_TO_DO)
+        wait_until(lambda count=count_again: count() is Count.NOTHING_TO_DO)
         result.forget()
     assert fleet.notes(book) == ["[3]", "[3]"]
 
@@ -105,10 +105,10 @@ def test_exactly_one_of_many_racing_counts_gets_the_entries(fleet):
                 return backend.count_member(f"race{seed}", f"member{n}", n, b"%d" % n)
 
             with ThreadPoolExecutor(4) as threads:
-                answers = [each for each in threads.map(count, arrivals) if not isinstance(each, Tally)]
+                answers = [each for each in threads.map(count, arrivals) if not isinstance(each, Count)]
             assert answers == [[b"%d" % n for n in range(10)]]
             backend.close_chord(f"race{seed}")
-            assert count(0) is Tally.NOTHING_TO_DO
+            assert count(0) is Count.NOTHING_TO_DO
 
 
 def test_results_expire_and_a_late_revocation_changes_none(fleet):

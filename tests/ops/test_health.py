@@ -114,7 +114,7 @@ def test_a_beat_that_has_stopped_ticking_is_not_healthy(project, endpoint, comma
     wait_until(lambda: endpoint.wait_for("/healthz", 503)["steps"]["Beat"]["state"] == "stuck")
     done = project.run("health", "--http", endpoint.port, "--json")
     assert done.returncode == 1
-    assert "has not ticked" in json.loads(done.stdout)["steps"]["Beat"]["reason"]
+    assert "beat has made no progress" in json.loads(done.stdout)["steps"]["Beat"]["reason"]
     stuck.unlink()
     endpoint.wait_for("/healthz", 200)
 
@@ -192,7 +192,9 @@ def test_systemd_hears_of_readiness_and_the_watchdog_starves_when_beat_is_stuck(
         wait_for("WATCHDOG=1")
         stuck = project.write("beat-stuck", "")
         # The status changes each second, so two in a row mean a second without feeding.
-        wait_until(lambda: wait_for("has not ticked") or b"has not ticked" in systemd.recv(1000), 60)
+        wait_until(
+            lambda: wait_for("beat has made no progress") or b"beat has made no progress" in systemd.recv(1000), 60
+        )
         stuck.unlink()
         wait_for("WATCHDOG=1")
         process.signal(signal.SIGTERM)

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from backbeat.exceptions import ImproperlyConfigured, StorageError
-from backbeat.storage.sqlite import DamagedFile, Database
+from backbeat.storage.sqlite import DamagedFile, Database, identity
 
 logger = logging.getLogger("backbeat.beat")
 
@@ -19,14 +19,6 @@ _DBM_MARKS = {
     for mark in (0x13579ACE, 0x13579ACD, 0x13579ACF, 0x13579AD0, 0x13579AD1, 0x00061561)
     for order in ("little", "big")
 }
-
-
-def identity(path: str) -> int | None:
-    """Something that changes when another file takes this one's name; None if there is no file."""
-    try:
-        return os.stat(path).st_ino
-    except (OSError, ValueError):
-        return None
 
 
 def is_cut_short(path: str) -> bool:

@@ -19,10 +19,6 @@ if TYPE_CHECKING:
 #: machine: each machine has a file, and nothing picks. alone: the file was named with -s.
 Mode = Literal["shared", "elected", "machine", "alone"]
 
-_REDIS = ("redis", "rediss", "sentinel", "redis+socket", "socket")
-_POSTGRES = ("postgresql", "postgres")
-_AMQP = ("amqp", "amqps", "pyamqp")
-
 
 @dataclass(frozen=True)
 class Location:
@@ -48,7 +44,7 @@ class Location:
             from backbeat.beat.stores.sqlite import SqliteStore
 
             return SqliteStore(name, sqlite.Database.at(path, timeout, app.conf.embedded_synchronous), clock)
-        if _family(self.url) == "redis":
+        if urls.family(self.url) == "redis":
             from backbeat.beat.stores.redis import RedisStore
 
             return RedisStore(name, self.url, timeout, self.options)
@@ -72,35 +68,32 @@ def locate(app: "App", filename: str | None = None) -> Location:
         return shared
     if is_spare := _is_spare(app, url):
         files.refuse_celerys_file(sqlite.path_of(url))
-    return Location(url, "alone", own_file=is_spare, hears_workers=_family(app.broker_url) == "sqlite")
+    return Location(url, "alone", own_file=is_spare, hears_workers=urls.family(app.broker_url) == "sqlite")
 
 
 def locate_shared(app: "App") -> Location:
     conf, broker = app.conf, app.broker_url
-    if (url := conf.beat_store_url) and not _family(url):
+    if (url := conf.beat_store_url) and not _can_be_a_store(url):
         raise ImproperlyConfigured(
             f"beat_store_url is {urls.mask(url)}, but a store is sqlite:///, redis:// or postgresql://."
         )
     backend = conf.result_backend or ""
-    if _family(broker) in ("sqlite", "redis") and url in (None, broker):
+    if urls.family(broker) in ("sqlite", "redis") and url in (None, broker):
         return Location(broker, options=_options(conf.broker_transport_options, conf.broker_use_ssl))
-    if _family(backend) and url in (None, backend):
+    if _can_be_a_store(backend) and url in (None, backend):
         return Location(backend, options=_options(conf.result_backend_transport_options, conf.redis_backend_use_ssl))
     if url:
         return Location(url)
     url = sqlite.url_of(app.embedded_path)
-    return Location(url, "elected" if urls.scheme(broker) in _AMQP else "machine", own_file=True, hears_workers=False)
+    return Location(url, "elected" if urls.family(broker) == "amqp" else "machine", own_file=True, hears_workers=False)
 
 
-def _family(url: str) -> str | None:
-    scheme = urls.scheme(url).removeprefix("db+")
-    if scheme.partition("+")[0] in _POSTGRES:
-        return "postgres"
-    return "redis" if scheme in _REDIS else "sqlite" if scheme == "sqlite" else None
+def _can_be_a_store(url: str) -> bool:
+    return urls.family(url) in ("sqlite", "redis", "postgres")
 
 
 def _path_of(url: str) -> str | None:
-    return os.path.realpath(sqlite.path_of(url)) if _family(url) == "sqlite" else None
+    return os.path.realpath(sqlite.path_of(url)) if urls.family(url) == "sqlite" else None
 
 
 def _is_spare(app: "App", url: str) -> bool:

@@ -27,8 +27,8 @@ class Child:
         self._loop = loop
         self.deliveries: deque[Delivery] = deque()
         self.ready = self.retiring = False
-        #: Why the parent is killing it: a verdict, and the signal that was asked for.
-        self.sentence: tuple[str, int] | None = None
+        #: Why the parent is killing it: the verdict on its task.
+        self.sentence: str | None = None
         self._unsent = memoryview(b"")
         self._unread = b""
         its_orders, self._orders = billiard.Pipe(duplex=False)

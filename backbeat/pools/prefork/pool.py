@@ -120,8 +120,7 @@ class PreforkPool(BasePool):
         if child.deliveries:
             delivery = child.deliveries.popleft()
             self.waiting.extendleft(reversed(child.deliveries))
-            verdict, number = child.sentence or (runs.DIED, 0)
-            text = f"its process {ending}" if verdict == runs.DIED else str(number)
+            verdict, text = child.sentence or runs.DIED, f"its process {ending}"
             self.mark_ended(delivery, (verdict, time.monotonic() - delivery.started_at, text, ""))
         elif not child.retiring:
             logger.warning("The idle pool process %d %s, and is being replaced.", child.pid, ending)
@@ -158,7 +157,7 @@ class PreforkPool(BasePool):
 
     def time_out(self, delivery: Delivery) -> bool:
         if child := self._child_running(delivery):
-            child.sentence, child.retiring = (runs.TIMED_OUT, signal.SIGKILL), True
+            child.sentence, child.retiring = runs.TIMED_OUT, True
             child.kill()
         return True
 
@@ -166,7 +165,7 @@ class PreforkPool(BasePool):
         if child := self._child_running(delivery):
             child.signal(signum)
             if signum != signal.SIGUSR1:  # That one raises SoftTimeLimitExceeded, which the task may handle.
-                child.sentence, child.retiring = (runs.TERMINATED, int(signum)), True
+                child.sentence, child.retiring = runs.TERMINATED, True
                 self.loop.timer.call_after(_GRACE_BEFORE_KILL, self._kill_if_alive, (child,))
         return True
 

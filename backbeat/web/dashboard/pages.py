@@ -79,7 +79,7 @@ class Pages:
         self._roster = Roster(app)
         self._queues = queues_in_use(app)
         self._consumed: set[str] = set()
-        self._beats = Reading(self._jobs.beats)
+        self._beats = Reading(self._jobs.book.live_beats)
         self._census = Reading(self._jobs.census)
         self._backlog = Reading(self._read_backlog)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from backbeat import urls
+from backbeat.wording import cause_of
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -82,7 +83,7 @@ class Roster:
             try:
                 work()
             except Exception as error:
-                self.fault = urls.mask(str(error) or type(error).__name__)
+                self.fault = urls.mask_within(cause_of(error))
                 self._surveyed.set()
                 time.sleep(2)
 

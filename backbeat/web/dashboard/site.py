@@ -98,7 +98,7 @@ class _Site:
             notice = await run_in_threadpool(self.pages.change, form.get("action", ""), form.get("subject", ""))
         except (BackbeatError, OperationalError) as error:
             status = 404 if isinstance(error, LookupError) else 400 if isinstance(error, ImproperlyConfigured) else 503
-            raise HTTPException(status, urls.mask(str(error))) from None
+            raise HTTPException(status, urls.mask_within(str(error))) from None
         return _back_with_cookie(request, _NOTICE_COOKIE, quote(notice[:300], safe=""))
 
     async def asset(self, name: str, request: Request) -> Response:

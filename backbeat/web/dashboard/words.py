@@ -6,6 +6,8 @@ from collections.abc import Callable
 from datetime import datetime, tzinfo
 from typing import Any
 
+from backbeat.wording import counted
+
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[+-]\d\d:\d\d")
 _UNITS = ((2 * 86400, 86400, "d"), (90 * 60, 3600, "h"), (90, 60, "min"), (0, 1, "s"))
 
@@ -46,10 +48,6 @@ def with_short_times(sentence: str, zone: tzinfo) -> str:
 def number(value: Any) -> str:
     """Workers report what they like, so this may be given anything."""
     return f"{value:,}" if isinstance(value, int) else "?"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 FILTERS: dict[str, Callable[..., str]] = {

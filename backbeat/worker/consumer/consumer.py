@@ -77,8 +77,7 @@ class Consumer:
         self.driver, self.connection, self.lost = driver, driver.connection, False
         try:
             self.blueprint.start(self)
-            for step in self.blueprint.started if self.hub else ():
-                step.register_with_event_loop(self, self.hub)
+            self.blueprint.register_with_event_loop(self, self.hub)
         except Exception as error:
             if not self.app.broker.is_at_fault(error):
                 raise _Fatal from error

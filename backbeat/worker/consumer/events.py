@@ -29,7 +29,7 @@ class Events(Step["Consumer"]):
 
 
 def switch_task_events(consumer: "Consumer", on: bool) -> None:
-    dispatcher = consumer.event_dispatcher
-    assert dispatcher
-    dispatcher.groups = {"worker", "task"} if on else {"worker"}
-    consumer.dispatcher.send_events_with(TaskEvents(dispatcher, consumer.loop) if on else None)
+    events = consumer.event_dispatcher
+    assert events
+    events.groups = {"worker", "task"} if on else {"worker"}
+    consumer.dispatcher.send_events_with(TaskEvents(events, consumer.loop) if on else None)

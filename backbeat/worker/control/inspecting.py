@@ -65,11 +65,11 @@ def query_task(state: State, ids: Any) -> dict[str, Any]:
 def registered(state: State, taskinfoitems: Iterable[str] | None = None, builtins: bool = False) -> list[str]:
     """The names of its tasks, with the values of these options."""
     options = list(taskinfoitems or ("exchange", "routing_key", "rate_limit"))
-    lines = []
-    for name, task in sorted(state.app.tasks.items()):
-        if builtins or not name.startswith("celery."):
-            facts = " ".join(f"{each}={value}" for each in options if (value := getattr(task, each, None)) is not None)
-            lines.append(f"{name} [{facts}]" if facts else name)
+    tasks, lines = state.app.tasks, []
+    for name in sorted(tasks) if builtins else tasks.own_names():
+        values = {option: getattr(tasks[name], option, None) for option in options}
+        facts = " ".join(f"{option}={value}" for option, value in values.items() if value is not None)
+        lines.append(f"{name} [{facts}]" if facts else name)
     return lines
 
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 from backbeat.conf import kinds
 from backbeat.control.client import task_ids, to_signal
 from backbeat.exceptions import QueueNotFound
-from backbeat.imports import did_you_mean
 from backbeat.logs import milestones
+from backbeat.wording import did_you_mean
 from backbeat.worker.control.panel import State, control_command
 
 if TYPE_CHECKING:
