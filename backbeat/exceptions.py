@@ -111,6 +111,8 @@ class Retry(TaskPredicate):
 
     #: For an eager task, which sends nothing: the args and kwargs of the next run.
     call: tuple[Any, Any] | None = None
+    #: False for one that a task raises by hand, which sends nothing.
+    was_sent = False
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 from backbeat.beat import Scheduler
+from backbeat.exceptions import ImproperlyConfigured
 
 
 class JsonScheduler(Scheduler):
@@ -23,7 +24,10 @@ class JsonScheduler(Scheduler):
         super().__init__(app, *args, **kwargs)
 
     def setup_schedule(self):
-        self.read_jobs()
+        try:
+            self.read_jobs()
+        except (OSError, ValueError) as error:
+            raise ImproperlyConfigured(f"{self.path} must be a JSON file of jobs: {error}") from None
         saved = json.loads(self.state_path.read_text()) if self.state_path.exists() else {}
         for name in saved.keys() & self.schedule.keys():
             entry = self.schedule[name]

@@ -63,8 +63,7 @@ class App(Sender):
         if config_source is not None:
             self.config_from_object(config_source, namespace=namespace)
         self._namespace = namespace
-        #: The base class of this app's tasks.
-        self.Task: Any = task_cls or task_module.Task
+        self._task_base = task_cls or task_module.Task
         self.steps: dict[str, set[Any]] = {"worker": set(), "consumer": set()}
         self.user_options: dict[str, set[Any]] = {"preload": set(), "worker": set(), "beat": set()}
         #: Jobs from `scheduled` and `add_periodic_task`, in the form of `beat_schedule`.
@@ -118,6 +117,17 @@ class App(Sender):
         return self._tasks
 
     @property
+    def Task(self) -> Any:
+        """The base class of this app's tasks. Until the app is first used, a new one also reaches those it has."""
+        return resolve(self._task_base, "the tasks' base")
+
+    @Task.setter
+    def Task(self, base: Any) -> None:
+        self._task_base = base
+        if not self.finalized:
+            self._tasks.rebase()
+
+    @property
     def current_task(self) -> "TaskType[..., Any] | None":
         return get_current_task()
 
@@ -146,7 +156,7 @@ class App(Sender):
     @overload
     def scheduled(self, *, bind: Literal[False] = False, **keywords: Any) -> Decorator: ...
     def scheduled(self, **keywords: Any) -> Any:
-        """Make a task that beat sends by itself: give one of `cron`, `fixed_rate` and `fixed_delay`."""
+        """Make a task that beat sends by itself: give one of `cron`, `fixed_rate`, `fixed_delay` and `schedule`."""
         from backbeat.app.jobs import schedule_function
 
         return lambda function: schedule_function(self, function, keywords)
@@ -158,6 +168,10 @@ class App(Sender):
         from backbeat.app.jobs import schedule_signature
 
         return schedule_signature(self, schedule, sig, args, kwargs, name, options)
+
+    def job_names(self) -> set[str]:
+        """Those of the jobs in the code and the settings, without the live ones."""
+        return {*self.declared_jobs, *self.conf.beat_schedule}
 
     def autodiscover_tasks(
         self,

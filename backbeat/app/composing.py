@@ -14,7 +14,7 @@ from backbeat.context import current_request
 from backbeat.durations import to_seconds
 from backbeat.protocol import bodies
 from backbeat.protocol.failures import brief
-from backbeat.protocol.messages import SENT_AT, Message, Outgoing, check_headers, new_id
+from backbeat.protocol.messages import LONGEST_ID, SENT_AT, Message, Outgoing, check_headers, new_id
 from backbeat.wording import did_you_mean
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ _HOST = socket.gethostname()
 def compose(app: "App", name: str, args: Any, kwargs: Any, options: dict[str, Any], task: Any = None) -> Outgoing:
     """Route and encode one call. No value in `options` is None. Does no I/O."""
     args, kwargs = bodies.checked_arguments(args, kwargs)
+    if not isinstance(name, str) or not 0 < len(name) <= LONGEST_ID or not name.isprintable():
+        raise ValueError(f"A task's name is printable text of 1 to {LONGEST_ID} characters, not {name!r:.80}.")
     conf, router = app.conf, app.router
     if router.rules:
         options = router.options_for(name, args, kwargs, options, task)
@@ -96,7 +98,8 @@ def sender_name() -> str:
 def refuse_unknown(options: Mapping[str, Any]) -> None:
     if not options.keys() <= OPTIONS:
         unknown = min(options.keys() - OPTIONS)
-        raise TypeError(f"{unknown!r} is not an option for sending a task.{did_you_mean(unknown, OPTIONS)}")
+        hint = " Give it to @app.task." if unknown == "max_retries" else did_you_mean(unknown, OPTIONS)
+        raise TypeError(f"{unknown!r} is not an option for sending a task.{hint}")
 
 
 def _apply_options(app: "App", options: dict[str, Any], headers: dict[str, Any], workflow: dict[str, Any]) -> float:
@@ -155,16 +158,20 @@ def to_moment(app: "App", option: str, value: Any) -> datetime:
         raise ValueError(f"{option}: {error}. A datetime will do too.") from None
 
 
-def _encode(
-    app: "App", call: Any, headers: dict[str, Any], properties: dict[str, Any], options: dict[str, Any]
-) -> Message:
-    conf, name = app.conf, headers["task"]
+def encode_arguments(name: str, call: Any, serializer: str) -> tuple[str, str, bytes]:
     try:
-        content_type, encoding, body = bodies.encode(call, options.get("serializer") or conf.task_serializer)
+        return bodies.encode(call, serializer)
     except EncodeError as error:
         raise EncodeError(
             f"The arguments of {name} cannot be serialised: {error}. Pass plain data, such as an id."
         ) from None
+
+
+def _encode(
+    app: "App", call: Any, headers: dict[str, Any], properties: dict[str, Any], options: dict[str, Any]
+) -> Message:
+    conf, name = app.conf, headers["task"]
+    content_type, encoding, body = encode_arguments(name, call, options.get("serializer") or conf.task_serializer)
     if len(body) > conf.task_max_message_size:
         raise EncodeError(
             f"The arguments of {name} take {len(body)} bytes, and task_max_message_size is "

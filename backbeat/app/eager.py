@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from kombu.exceptions import EncodeError
-
 from backbeat import states
+from backbeat.app.composing import encode_arguments
 from backbeat.app.request import Request
 from backbeat.app.run import Run
 from backbeat.context import current_request
@@ -19,11 +18,8 @@ if TYPE_CHECKING:
 
 def run_as_if_sent(task: "Task[..., Any]", args: Any, kwargs: Any, options: dict[str, Any]) -> EagerResult[Any]:
     """For `task_always_eager`. The arguments go through the serialiser, so that a test meets what a worker would."""
-    serializer = options.get("serializer") or task.serializer or task.app.conf.task_serializer
-    try:
-        content_type, encoding, data = bodies.encode(checked_arguments(args, kwargs), serializer)
-    except EncodeError as error:
-        raise EncodeError(f"The arguments of {task.name} cannot be serialised: {error}.") from None
+    call = checked_arguments(args, kwargs)
+    content_type, encoding, data = encode_arguments(task.name, call, task.serializer_for(options))
     args, kwargs = bodies.decode(data, content_type, encoding, [content_type])
     return run_eagerly(task, args, kwargs, options, None)
 

@@ -1,5 +1,6 @@
 """Jobs that an app declares in its code."""
 
+import warnings
 from collections.abc import Mapping
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -8,20 +9,32 @@ from backbeat.app.current import Proxy
 from backbeat.app.registry import check_options
 from backbeat.app.task import Task
 from backbeat.beat.declare import JOB_KEYWORDS, scheduled_job
-from backbeat.exceptions import ImproperlyConfigured
+from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
+from backbeat.imports import resolve
 from backbeat.wording import did_you_mean
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
+
+_OTHER_SCHEDULERS_KEYWORDS = {
+    name: f" {advice}"
+    for advice, names in {
+        "Write it as zone=.": "timezone tz tzinfo time_zone",
+        "Say it in the cron expression.": "second minute hour day month day_of_week day_of_month month_of_year",
+        'Write it as fixed_rate=, such as "5m".': "seconds minutes hours days weeks interval every run_every period",
+        'Turn a job off with cron="-", or pause it.': "enabled disabled paused",
+        "See the policy overlap=.": "max_instances",
+        "See the policies missed= and deadline=.": "coalesce misfire_grace_time catchup",
+    }.items()
+    for name in names.split()
+}
 
 
 def schedule_function(app: "App", function: Any, keywords: Mapping[str, Any]) -> Any:
     """`function` is a task already when the decorator is stacked on another."""
     job_keywords = {name: value for name, value in keywords.items() if name in JOB_KEYWORDS}
     options = {name: value for name, value in keywords.items() if name not in JOB_KEYWORDS}
-    for name in options:
-        if not hasattr(app.Task, name) and (hint := did_you_mean(name, JOB_KEYWORDS, 0.7)):
-            raise ImproperlyConfigured(f"@app.scheduled on {function.__name__} has an unknown keyword, {name!r}.{hint}")
+    _check_not_meant_for_the_job(app, function, options)
     if isinstance(function, Task | Proxy):
         task: Any = function
         options.pop("bind", None)
@@ -32,6 +45,19 @@ def schedule_function(app: "App", function: Any, keywords: Mapping[str, Any]) ->
     if (job := scheduled_job(task.name, **job_keywords)) is not None:
         _declare(app, *job, named="name" in keywords)
     return task
+
+
+def _check_not_meant_for_the_job(app: "App", function: Any, options: Mapping[str, Any]) -> None:
+    """Any keyword may be an attribute of a task, so one that was meant for the job would be lost in silence."""
+    base = resolve(options.get("base") or app.Task, "the task's base")
+    for name in options:
+        if hasattr(base, name) or name in ("base", "bind", "shared", "lazy"):
+            continue
+        unknown = f"@app.scheduled on {function.__name__} has an unknown keyword, {name!r}."
+        if hint := _OTHER_SCHEDULERS_KEYWORDS.get(name) or did_you_mean(name, JOB_KEYWORDS, 0.7):
+            raise ImproperlyConfigured(unknown + hint)
+        if base is Task and not did_you_mean(name, dir(Task), 0.8):
+            warnings.warn(f"{unknown} It is only kept as an attribute of the task.", BackbeatWarning, stacklevel=4)
 
 
 def schedule_signature(

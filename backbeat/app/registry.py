@@ -43,6 +43,7 @@ class Registry(dict[str, Task[..., Any]]):
         super().__init__()
         self._app = app
         self._shared_seen = 0
+        self._on_the_apps_base: list[Task[..., Any]] = []
 
     def __missing__(self, name: str) -> Task[..., Any]:
         raise NotRegistered(name)
@@ -62,10 +63,8 @@ class Registry(dict[str, Task[..., Any]]):
     def add_function(self, function: Callable[..., Any], options: Mapping[str, Any]) -> Task[..., Any]:
         attributes = dict(options)
         name = attributes.pop("name", None) or name_of(function, self._app.main)
-        base = resolve(attributes.pop("base", None) or self._app.Task, "the task's base")
+        base = _checked_base(name, attributes.pop("base", None) or self._app.Task)
         bind = attributes.pop("bind", False)
-        if not (isinstance(base, type) and issubclass(base, Task)):
-            raise ImproperlyConfigured(f"The base of {name} must be a subclass of backbeat.Task.")
         namespace = {
             **check_options(name, base, attributes),
             **{each: getattr(function, each, None) for each in ("__doc__", "__module__", "__name__")},
@@ -73,7 +72,17 @@ class Registry(dict[str, Task[..., Any]]):
             "run": function if bind else staticmethod(function),
             "__wrapped__": staticmethod(function),
         }
-        return self.register(type(function.__name__, (base,), namespace))
+        task = self.register(type(function.__name__, (base,), namespace))
+        if not options.get("base"):
+            self._on_the_apps_base.append(task)
+        return task
+
+    def rebase(self) -> None:
+        """Give the app's present base to the tasks that named none. In place, since users hold these objects."""
+        for task in self._on_the_apps_base:
+            type(task).__bases__ = (_checked_base(task.name, self._app.Task),)
+            type(task).__init__(task)
+            task.on_bound(self._app)
 
     def adopt_shared(self) -> None:
         while self._shared_seen < len(_shared):
@@ -91,6 +100,13 @@ class Registry(dict[str, Task[..., Any]]):
                 options = {**source.get("*", {}), **source.get(name, {})} if is_table else source.annotate(task)
                 for option, value in check_options(name, type(task), options or {}).items():
                     setattr(type(task) if callable(value) else task, option, value)
+
+
+def _checked_base(name: str, base: Any) -> type:
+    found = resolve(base, "the task's base")
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise ImproperlyConfigured(f"The base of {name} must be a subclass of backbeat.Task.")
+    return found
 
 
 def name_of(function: Any, main: str | None) -> str:

@@ -46,6 +46,7 @@ def send_again(
         trace = None if exc is None else "".join(traceback.format_exception(exc))
         app.persistently(lambda: app.backend.store_result(request.id, exc or retry, states.RETRY, trace, request))
     app.persistently(lambda: app.publish([outgoing]))
+    retry.was_sent = True
     return retry
 
 

@@ -158,6 +158,10 @@ class Run:
     def _note_retry(self, retry: Retry) -> None:
         task, request = self.task, self.request
         self.state, self.einfo = states.RETRY, (einfo := ExceptionInfo(retry.exc or retry))
+        if not retry.was_sent and not request.is_eager:
+            logger.warning("raised Retry by hand, which sends nothing. To run again, raise self.retry().")
+            if self._keeps_errors():
+                self._store(retry.exc or retry, states.RETRY, einfo.traceback)
         self._call_hook(task.on_retry, retry.exc or retry, request.id, request.args, request.kwargs, einfo)
         signals.task_retry.send(task, request=request, reason=retry, einfo=einfo)
         logger.info("%s", retry)

@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from backbeat import exceptions
 from backbeat.app import eager, following, retrying
+from backbeat.app.composing import encode_arguments
 from backbeat.app.current import get_current_app
 from backbeat.app.request import Request
 from backbeat.backends.base import Backend
@@ -24,10 +24,9 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_SENDING_OPTIONS = (
-    "queue", "exchange", "routing_key", "priority", "expires", "serializer", "compression", "delivery_mode",
-    "time_limit", "soft_time_limit",
-)  # fmt: skip
+_SENDING_OPTIONS = ("queue", "exchange", "routing_key", "priority", "expires", "compression", "delivery_mode")
+#: Sent only where the task has its own: a setting must not win over a route, or over the worker's own setting.
+_SENT_IF_OWN = ("serializer", "time_limit", "soft_time_limit")
 _SHAPES_REMEMBERED = 100
 
 
@@ -53,15 +52,15 @@ class Task(Generic[P, R]):
     routing_key: str | None = None
     priority: int | None = None
     expires: Duration | datetime | None = None
-    serializer: str | None = None
+    serializer: Any = _FromSetting("task_serializer")
     compression: str | None = None
     delivery_mode: int | str | None = None
     #: Check the arguments against the function before sending.
     typing = True
 
     # How it is run.
-    time_limit: Duration | None = None
-    soft_time_limit: Duration | None = None
+    time_limit: Any = _FromSetting("task_time_limit")
+    soft_time_limit: Any = _FromSetting("task_soft_time_limit")
     rate_limit: Any = _FromSetting("task_default_rate_limit")
     acks_late: Any = _FromSetting("task_acks_late")
     reject_on_worker_lost: Any = _FromSetting("task_reject_on_worker_lost")
@@ -120,8 +119,13 @@ class Task(Generic[P, R]):
     def apply_async_on_commit(self, args: Any = None, kwargs: Any = None, **options: Any) -> None:
         from django.db import transaction
 
-        if self.typing:  # After the commit, it would be too late to undo anything.
+        # After the commit, it would be too late to undo anything.
+        if self.typing:
             self.check_arguments(args, kwargs)
+        self.app.refuse_unknown(options)
+        call = checked_arguments(args, kwargs)
+        routed = self.app.router.options_for(self.name, *call, self.sending_options() | options, self)
+        encode_arguments(self.name, call, self.serializer_for(routed))
         transaction.on_commit(lambda: self.apply_async(args, kwargs, **options))
 
     async def adelay(self, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]:
@@ -255,9 +259,16 @@ class Task(Generic[P, R]):
 
     def sending_options(self) -> dict[str, Any]:
         options = {name: value for name in _SENDING_OPTIONS if (value := getattr(self, name)) is not None}
+        for name in _SENT_IF_OWN:
+            is_own = name in vars(self) or type(getattr(type(self), name)) is not _FromSetting
+            if is_own and (value := getattr(self, name)) is not None:
+                options[name] = value
         if self.ignore_result:
             options["ignore_result"] = True
         return options
+
+    def serializer_for(self, options: Mapping[str, Any]) -> str:
+        return str(options.get("serializer") or self.serializer or self.app.conf.task_serializer)
 
     @property
     def sends_itself(self) -> bool:
@@ -282,10 +293,14 @@ class Task(Generic[P, R]):
 
     @cached_property
     def _signature(self) -> inspect.Signature | None:
-        with suppress(ValueError, TypeError):
-            # A decorator may supply some of the wrapped function's arguments itself.
-            return inspect.signature(self.run, follow_wrapped=False) if type(self).__call__ is Task.__call__ else None
-        return None
+        if type(self).__call__ is not Task.__call__:
+            return None
+        try:  # A decorator may supply some of the wrapped function's arguments itself.
+            return inspect.signature(self.run, follow_wrapped=False)
+        except (ValueError, TypeError):
+            if inspect.ismethod(self.run) and inspect.isfunction(self.run.__func__):
+                raise TypeError(f"{self.name} has bind=True, so its function must take the task, as self.") from None
+            return None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _task_named, (self.name,)

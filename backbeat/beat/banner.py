@@ -36,6 +36,8 @@ def describe(app: "App") -> list[str]:
         location = locate(app)
         _check(app, location)
         lines += store_lines(location)
+    else:
+        lines.append("it chooses its own jobs; the code has these:")
     return lines + job_lines(app)
 
 

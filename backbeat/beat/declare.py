@@ -50,7 +50,7 @@ _RUN_STATE = ("last_run_at", "total_run_count")
 _ENTRY_KEYS = frozenset({"task", "schedule", "relative", *_CALL, *_RUN_STATE, *_TIMING, *POLICIES})
 
 #: The keywords of `@app.scheduled` that belong to the job. The rest are the task's options.
-JOB_KEYWORDS = frozenset({"name", *_CALL, *_TIMING, *POLICIES})
+JOB_KEYWORDS = frozenset({"name", "schedule", *_CALL, *_TIMING, *POLICIES})
 
 
 def scheduled_job(task_name: str, **keywords: Any) -> tuple[str, dict[str, Any]] | None:
@@ -88,7 +88,7 @@ def _read(name: str, entry: Mapping[str, Any]) -> dict[str, Any] | None:
     if not isinstance(name, str) or not 0 < len(name) <= LONGEST_NAME or not name.isprintable():
         raise ValueError(f"a job's name is printable text of 1 to {LONGEST_NAME} characters")
     if not isinstance(entry, Mapping):
-        raise ValueError(f"expected a mapping with 'task' and 'schedule', not a {type(entry).__name__}")
+        raise ValueError(f"expected a mapping with 'task' and 'schedule', not of the type {type(entry).__name__}")
     for key in entry:
         if key not in _ENTRY_KEYS and key != "name":
             hint = did_you_mean(str(key), _ENTRY_KEYS) or " The options of a send, such as queue, go under 'options'."

@@ -11,10 +11,11 @@ from backbeat import signals
 from backbeat.beat import runs, slots
 from backbeat.beat.book import Book, Snapshot
 from backbeat.beat.code import Code, OtherCode
-from backbeat.beat.instants import SECOND, moment_of
+from backbeat.beat.instants import SECOND
 from backbeat.beat.plan import Notice, Plan
 from backbeat.beat.records import Job, Run
 from backbeat.beat.slots import Watch
+from backbeat.beat.views import shown
 from backbeat.wording import cause_of
 
 logger = logging.getLogger("backbeat.beat")
@@ -79,7 +80,7 @@ class Engine:
     def carry_out(self, made: list[Plan]) -> dict[str, int | Exception]:
         """Announce and publish what these plans have claimed, then take it out of the outbox."""
         self.on_made(made)
-        announce([notice for plan in made for notice in plan.notices])
+        announce(made, self._code)
         claimed = [(plan.job, run) for plan in made if plan.job is not None for run in plan.sends]
         if not claimed:
             return {}
@@ -155,15 +156,21 @@ class Engine:
             self._left_alone += 1
 
 
-def announce(notices: Sequence[Notice]) -> None:
-    for number, notice in enumerate(notices):
-        what, job, slot, until, count, reason = notice
+def announce(plans: Sequence[Plan], code: Code) -> None:
+    """Log the plans' notices and send their signals, with times in each job's zone."""
+    noticed = [(plan, notice) for plan in plans for notice in plan.notices]
+    for number, (plan, notice) in enumerate(noticed):
+        signal = _SIGNALS[notice.what]
+        if number >= _MOST_LINES_A_STEP and not signal.receivers:
+            continue
+        what, job, first, last, count, reason = notice
+        zone = code.zone if plan.job is None else code.zone_of(plan.job)
+        slot, until = shown(first, zone), shown(last, zone)
         if number < _MOST_LINES_A_STEP:
-            which = f"{count} slots from {moment_of(slot)}" if count > 1 else f"the slot {moment_of(slot)}"
+            which = f"{count} slots from {slot}" if count > 1 else f"the slot {slot}"
             level = logging.INFO if what == "skipped" else logging.WARNING
             logger.log(level, "%s: %s of the job %r, as %s.", what.capitalize(), which, job, reason)
-        if _SIGNALS[what].receivers:
-            _SIGNALS[what].send(job, job=job, slot=moment_of(slot), until=moment_of(until), count=count, reason=reason)
+        signal.send(job, job=job, slot=slot, until=until, count=count, reason=reason)
 
 
 def _in_words(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """How a worker tells beat's store what has become of a run, and learns whether it may run it."""
 
+import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -21,6 +22,8 @@ from backbeat.storage import sqlite
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
+
+logger = logging.getLogger("backbeat.beat")
 
 T = TypeVar("T")
 Headers = Mapping[str, Any]
@@ -46,6 +49,7 @@ class RunLedger:
         #: The beginnings that the store may have recorded without saying so.
         self._unanswered: dict[str, str] = {}
         self._worker: str | None = None
+        self._has_warned = False
 
     def begin(self, task_id: str, headers: Headers, worker: str) -> runs.Verdict:
         """Whether to run a message; or to drop it, as its run is over; or to put it off, as another is under way."""
@@ -55,6 +59,8 @@ class RunLedger:
         def attempt(book: Book) -> runs.Verdict:
             now, jobs, found = book.read(jobs=[headers[JOB]], runs=[task_id])
             job, run = jobs.get(headers[JOB]), found.get(task_id)
+            if run is None and job is None:
+                self._warn_of_stranger(headers)
             if run is None:
                 return "done" if job is not None and _was_finished(job, headers) else "run"
             rivals = [key for key in job.active if key != task_id] if job is not None else []
@@ -105,6 +111,16 @@ class RunLedger:
     def close(self) -> None:
         for book, _ in list(self._books.values()):
             book.store.close()
+
+    def _warn_of_stranger(self, headers: Headers) -> None:
+        if self._shared.mode == "shared" and "backbeat_file" not in headers and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "The job %r is not in this worker's store, %s, so its beat will not hear how its runs end. "
+                "Give workers and beats the same beat_store_url.",
+                headers[JOB],
+                self._shared,
+            )
 
     def _renew(self, book: Book, jobs_by_id: dict[str, str], worker: str) -> list[Run]:
         now, jobs, found = book.read(jobs=set(jobs_by_id.values()), runs=jobs_by_id)

@@ -79,6 +79,8 @@ class LiveSchedule(Overview):
             written = _as_written(job.definition)
             if fields.keys() & {"schedule", *MODES}:
                 written |= _carried_over(written.pop("schedule"), fields)
+            else:
+                written["schedule"] = _without(written["schedule"], [key for key in fields if fields[key] is None])
             code.redefine(job, self._define(name, written | fields, code), plan.now)
 
         return job_info(self._edit(name, edit).edit(), code)
@@ -197,7 +199,7 @@ class LiveSchedule(Overview):
         if plan.sends:
             self._send(plan)
         else:
-            announce(plan.notices)
+            announce([plan], self._code_for(plan.edit()))
         return plan
 
     def _send(self, plan: Plan) -> None:
@@ -272,12 +274,18 @@ def _listed(calendar: Container[date], today: date) -> frozenset[date]:
     return frozenset(day for day in days if day in calendar)
 
 
+def _without(schedule: BaseSchedule, keys: list[str]) -> BaseSchedule:
+    """The schedule, with those of these keywords that it has back at their defaults."""
+    optional = {"zone", "initial_delay", "on_gap", "on_fold"}.intersection(keys)
+    return from_data({key: value for key, value in to_data(schedule).items() if key not in optional})
+
+
 def _carried_over(old: BaseSchedule, fields: dict[str, Any]) -> dict[str, Any]:
     """What a new expression or period keeps of the old schedule."""
     kept: dict[str, Any] = {"zone": old.zone}
     if isinstance(old, PatternSchedule) and fields.get("cron"):
         # Only those that were chosen: the usual ones depend on the expression.
-        usual = from_data(to_data(old) | {"on_gap": None, "on_fold": None})
+        usual = _without(old, ["on_gap", "on_fold"])
         kept |= {key: getattr(old, key) for key in ("on_gap", "on_fold") if getattr(old, key) != getattr(usual, key)}
     elif fields.get("fixed_rate") or fields.get("fixed_delay"):
         kept["initial_delay"] = getattr(old, "initial_delay", None)

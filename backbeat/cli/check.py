@@ -62,7 +62,7 @@ def _describe(app: "App") -> dict[str, Any]:
         "file": conf.file,
         "settings": settings,
         "tasks": len(app.tasks.own_names()),
-        "jobs": len({*app.declared_jobs, *conf.beat_schedule}),
+        "jobs": len(app.job_names()),
     }
 
 

@@ -102,7 +102,7 @@ def mapping(value: Any) -> dict[str, Any]:
         value = _from_json(value, "a JSON object")
     if isinstance(value, Mapping):
         return value if isinstance(value, dict) else dict(value)
-    raise ValueError(f"expected a mapping, not a {type(value).__name__}")
+    raise ValueError(f"expected a mapping, not of the type {type(value).__name__}")
 
 
 def structure(value: Any) -> Any:
@@ -120,7 +120,10 @@ def class_or_name(value: Any) -> Any:
 
 def tls(value: Any) -> bool | dict[str, Any]:
     is_mapping = isinstance(value, Mapping) or (isinstance(value, str) and "{" in value)
-    return mapping(value) if is_mapping else boolean(value)
+    try:
+        return mapping(value) if is_mapping else boolean(value)
+    except ValueError:
+        raise ValueError("expected true, false, or a mapping of TLS options") from None
 
 
 def zone(value: Any) -> str | tzinfo:

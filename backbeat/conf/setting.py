@@ -1,6 +1,7 @@
 """The declaration of one setting."""
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any, Generic, Self, TypeVar, overload
 
 from backbeat.exceptions import ImproperlyConfigured
@@ -30,5 +31,7 @@ class Setting(Generic[T]):
         try:
             return self.parse(value)
         except ValueError as error:
+            if value is None and self.default is not True:  # Whoever writes None there may well mean "off".
+                return self.parse(copy(self.default))
             cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
             raise ImproperlyConfigured(f"The setting {self.name}, from {origin}: {cause}") from None

@@ -72,6 +72,10 @@ class Settings(
 
     def give(self, layer: Layer, name: str, value: Any, origin: str) -> None:
         """Record one value. Every source comes through here."""
+        if self._spelt(name) not in self._declared and sources.is_anothers(name, self._declared):
+            self._declare(name)
+            if name.startswith("CELERY_"):
+                warnings.warn(f"{name}, from {origin}, is no setting, and has no effect.", BackbeatWarning, 3)
         name = self._spelt(name)
         if name.startswith(_KNOWN_EXTENSIONS):
             self._declare(name)

@@ -69,6 +69,16 @@ def _looks_like_setting(name: str, source: Any, declared: Collection[str]) -> bo
     )
 
 
+def is_anothers(name: str, declared: Collection[str]) -> bool:
+    """Whether a name is another library's, as in a Flask app's config: in capitals, and like none of ours."""
+    short = modern(name)
+    if not name.isupper() or name.startswith((*_OLDEST_PREFIXES, "_")) or short.startswith("redbeat_"):
+        return False
+    if name.startswith("CELERY_") and (has_no_effect(short) or short.startswith(_SECTIONS)):
+        return False
+    return not did_you_mean(short, [each for each in declared if each.islower()], 0.85)
+
+
 def from_environment(environ: Mapping[str, str], declared: Collection[str]) -> dict[str, tuple[str, str]]:
     """For each setting that the environment gives: its text, and the variable."""
     found = {modern(name): (environ[name], name) for name in _CELERY_VARIABLES if environ.get(name)}

@@ -26,6 +26,14 @@ def can_broadcast(broker: Broker) -> bool:
     return broker.has_fanout and broker.kind != "mongodb"
 
 
+def stop_listening(broker: Broker, consumer: Any) -> None:
+    """End a consumer of a temporary queue, and delete that."""
+    if broker.kind == "amqp":  # The queue goes with its consumer. Deleted first, it would be announced as a fault.
+        consumer.cancel()
+    else:
+        consumer.channel.queue_delete(consumer.queues[0].name)
+
+
 class Mailbox:
     """Unlike kombu's own, it never retries a send without end."""
 
@@ -63,14 +71,15 @@ class Mailbox:
         driver = None
         try:
             driver = broker.connect()
-            Consumer(driver.channel, [queue], no_ack=True, accept=self.accepted, callbacks=[keep]).consume()
+            consumer = Consumer(driver.channel, [queue], no_ack=True, accept=self.accepted, callbacks=[keep])
+            consumer.consume()
             reply_to = {"exchange": self._replies.name, "routing_key": ticket}
             deadline = time.monotonic() + timeout
             self._send(driver, {**command, "ticket": ticket, "reply_to": reply_to}, time.time() + timeout)
             while len(replies) != limit and (left := deadline - time.monotonic()) > 0:
                 with suppress(TimeoutError):
                     driver.connection.drain_events(timeout=left)
-            driver.channel.queue_delete(queue.name)
+            stop_listening(self._app.broker, consumer)
         except broker.errors as error:
             if not broker.is_at_fault(error):
                 raise

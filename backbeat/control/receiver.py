@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kombu import Consumer, Queue
 
+from backbeat.control.mailbox import stop_listening
 from backbeat.protocol.messages import new_id
 
 if TYPE_CHECKING:
@@ -65,8 +66,9 @@ class Receiver:
         channel = self.connection.channel()
         accepted = {*self.app.conf.accept_content, self.app.conf.event_serializer, "json"}
         reactions = {"callbacks": [self._keep], "on_decode_error": _skip}
+        consumer = Consumer(channel, [self.queue], no_ack=True, accept=accepted, **reactions)
         try:
-            Consumer(channel, [self.queue], no_ack=True, accept=accepted, **reactions).consume()
+            consumer.consume()
             self._wait(0.001)  # Redis subscribes only when it is first read.
             if wakeup:
                 self.app.control.heartbeat()
@@ -77,7 +79,7 @@ class Receiver:
                     return
         finally:
             with suppress(*self.app.broker.errors):
-                channel.queue_delete(self.queue.name)
+                stop_listening(self.app.broker, consumer)
                 channel.close()
 
     def process(self, type: str, event: Event) -> None:

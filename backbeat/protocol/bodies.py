@@ -72,9 +72,9 @@ def decode(data: bytes, content_type: str, encoding: str, accepted: Collection[s
 def checked_arguments(args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
     args, kwargs = () if args is None else args, {} if kwargs is None else kwargs
     if not isinstance(args, tuple | list):
-        raise TypeError(f"A task's args must be a list or a tuple, not a {type(args).__name__}. For one, write (x,).")
+        raise TypeError(f"A task's args must be a list or a tuple, not {args!r:.60}. For one, write (x,).")
     if not isinstance(kwargs, Mapping):
-        raise TypeError(f"A task's kwargs must be a mapping, not a {type(kwargs).__name__}.")
+        raise TypeError(f"A task's kwargs must be a mapping, not of the type {type(kwargs).__name__}.")
     return args, kwargs if isinstance(kwargs, dict) else dict(kwargs)
 
 

@@ -1,5 +1,6 @@
 """Deciding what happens to a delivery that has just arrived."""
 
+import logging
 import time
 from collections.abc import Container
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from billiard.exceptions import WorkerLostError
 from backbeat import signals
 from backbeat.exceptions import InvalidTaskError, NotRegistered, TaskRevokedError
 from backbeat.protocol.deliveries import Delivery
-from backbeat.protocol.messages import check_headers, instant
+from backbeat.protocol.messages import JOB, check_headers, instant
 from backbeat.wording import did_you_mean
 from backbeat.worker.rates import RateLimit
 
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
     from backbeat.app.task import Task
     from backbeat.worker.dispatcher import Dispatcher
 
+logger = logging.getLogger("backbeat.worker")
+
+_LONGEST_DEPLOY = 600.0
+_SHORTEST_PASS = 0.25
 _SUSPECT_AFTER = 2
 _SUSPECTS_WAIT = (0.02, 5.0)
 
@@ -53,15 +58,25 @@ class Admission:
         elif headers.get("eta") and (due := instant(headers["eta"]).timestamp()) > time.time():
             dispatcher.delay(delivery, due, announce=True)
         elif (task := self._tasks.get(headers["task"])) is None:
-            self._park_unknown(delivery)
+            self._on_unknown(delivery)
         elif (not delivery.deaths or self._clear_of_suspicion(delivery)) and (
             not task.rate_limit or self._within_rate(delivery, task)
         ):
             hard, soft = headers.get("timelimit") or (None, None)
-            delivery.hard_limit = hard or task.time_limit or self._conf.task_time_limit  # type: ignore[assignment]
-            delivery.soft_limit = soft or task.soft_time_limit or self._conf.task_soft_time_limit  # type: ignore[assignment]
+            delivery.hard_limit = hard or task.time_limit or self._conf.task_time_limit
+            delivery.soft_limit = soft or task.soft_time_limit or self._conf.task_soft_time_limit
             return task
         return None
+
+    def _on_unknown(self, delivery: Delivery) -> None:
+        """During a deploy, beat sends the newer code's jobs while older workers are still there to take them."""
+        job, sent_at = delivery.message.headers.get(JOB), delivery.message.sent_at
+        is_from_other_code = isinstance(job, str) and job not in self._dispatcher.app.job_names()
+        if is_from_other_code and sent_at and (age := time.time() - sent_at) < _LONGEST_DEPLOY:
+            logger.info("%s: unknown here, and left for a worker with other code", delivery)
+            self._dispatcher.delay(delivery, time.time() + max(age / 10, _SHORTEST_PASS))
+        else:
+            self._park_unknown(delivery)
 
     def _park_unknown(self, delivery: Delivery) -> None:
         name, error = delivery.name, NotRegistered(delivery.name)

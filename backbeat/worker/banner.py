@@ -54,7 +54,7 @@ def cautions(worker: "Worker") -> list[str]:
 
 
 def _without_beat(worker: "Worker") -> str:
-    jobs = len({*worker.app.declared_jobs, *worker.app.conf.beat_schedule})
+    jobs = len(worker.app.job_names())
     return f"off (-B would run the app's {counted(jobs, 'job')} here)" if jobs else "off"
 
 

@@ -155,7 +155,7 @@ class Signature(dict[str, Any]):
         raise NotImplementedError("Backbeat has no Signature.stamp. Use .set(headers={...}) instead.")
 
     def __or__(self, other: Any) -> "Signature":  # type: ignore[override]
-        return chain(*self._as_links(), *_as_signature(other)._as_links())
+        return chain(self, other)
 
     def __invert__(self) -> Any:
         return self.apply_async().get()
@@ -191,7 +191,7 @@ class chain(_Workflow):
     """Runs its tasks in turn, and gives each the result of the one before."""
 
     def __init__(self, *tasks: Any, **options: Any) -> None:
-        links = _listed(tasks)
+        links = [link for task in _listed(tasks) for link in task._as_links()]
         super().__init__("chain", {"tasks": links}, links and links[0], options)
 
     def _as_links(self) -> list[Signature]:

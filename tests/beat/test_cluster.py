@@ -103,6 +103,18 @@ def test_a_parked_run_runs_when_its_dead_letter_is_retried(project):
     wait_until(lambda: app.schedule.history("job")[0].outcome == "succeeded")
 
 
+def test_an_older_worker_leaves_a_new_jobs_runs_to_a_newer_one(project, broker_url):
+    project.env["BACKBEAT_BROKER_URL"] = broker_url
+    project.write("old.py", 'from backbeat import App\napp = App("shop")')
+    write_shop(project, job={"fixed_rate": "1h"})
+    old = project.worker("-P", "solo", "-l", "info", app="old")
+    start_beat(project)
+    old.wait_for("left for a worker with other code", count=2)
+    project.worker("-P", "solo", "-n", "new@%h")
+    wait_until(lambda: marks(project, "ended"))
+    assert project.load().app.dead_letters.count() == 0
+
+
 def test_replace_ends_the_earlier_run(project):
     write_shop(project, job={"fixed_rate": 1, "overlap": "replace", "args": [600]})
     project.worker("-B", "-c", "2")

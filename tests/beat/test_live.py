@@ -7,7 +7,7 @@ import pytest
 from backbeat.beat import BeatLazyFunc
 from backbeat.beat.banner import describe
 from backbeat.beat.stores.location import locate
-from backbeat.exceptions import ImproperlyConfigured
+from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
 from backbeat.schedules import crontab
 from tests.beat.world import START, seconds
 
@@ -287,3 +287,41 @@ def test_many_jobs_are_searched_and_paged_and_sent_in_batches(world):
 def test_which_store_is_used(world, settings, place, mode):
     location = locate(world.make_app(**settings))
     assert (str(location).endswith(place), location.mode) == (True, mode)
+
+
+@pytest.mark.parametrize(
+    ("timing", "key", "value"),
+    [
+        ({"cron": "30 2 * * *"}, "zone", "Asia/Tokyo"),
+        ({"cron": "30 2 * * *"}, "on_gap", "skip"),
+        ({"cron": "30 2 * * *"}, "on_fold", "both"),
+        ({"fixed_rate": 60}, "initial_delay", 5),
+        ({"fixed_delay": 60}, "initial_delay", 5),
+    ],
+)
+def test_none_puts_a_part_of_the_timing_back_to_its_default(world, timing, key, value):
+    world.start()
+    plain = world.live.add("job", "work", **timing).schedule
+    assert world.live.change("job", **{key: value}).schedule != plain
+    assert world.live.change("job", **{key: None}).schedule == plain
+
+
+def test_a_worker_says_once_that_it_has_another_store_than_beat(world, caplog):
+    world.start_one(fixed_rate=1)
+    world.run_for(1)
+    sent = world.take()
+    world.make_app(beat_store_url=f"sqlite:///{world.folder}/another.db")
+    assert [world.begin(each) for each in sent] == ["run", "run"]
+    assert caplog.text.count("the same beat_store_url") == 1
+
+
+@pytest.mark.parametrize("keyword", ["timezone", "tz", "day_of_week", "minutes", "enabled", "max_instances"])
+def test_another_schedulers_keyword_is_refused(world, keyword):
+    with pytest.raises(ValueError, match=f"unknown keyword, '{keyword}'. [A-Z]"):
+        world.make_app().scheduled(cron="0 4 * * *", **{keyword: 1})(lambda: None)
+
+
+def test_the_decorator_takes_a_schedule_and_warns_of_a_keyword_that_does_nothing(world):
+    with pytest.warns(BackbeatWarning, match="'colour'"):
+        world.make_app().scheduled(schedule=crontab(0, 4), name="job", colour="red")(lambda: None)
+    assert world.live.get("job").schedule == "at 04:00 every day"

@@ -42,6 +42,12 @@ def test_missed_once_sends_the_latest_slot_and_a_long_outage_is_one_row(world, h
     ]
 
 
+def test_an_alarm_gives_its_slot_in_the_jobs_zone(world, heard):
+    missed = heard(signals.slot_missed)
+    come_back_after(world, 3 * DAY, cron="30 0 * * *", zone="Europe/Berlin")
+    assert missed[0]["slot"].isoformat() == "2027-01-05T00:30:00+01:00"
+
+
 def test_missed_skip_waits_for_the_next_slot(world):
     come_back_after(world, 32, fixed_rate=10, missed="skip")
     world.run_for(8)

@@ -123,3 +123,22 @@ def test_djangos_zone_and_the_oldest_names_are_read_as_celery_reads_them(namespa
 def test_a_route_with_an_unknown_option_is_refused_whichever_task_is_sent(routes):
     with pytest.raises(ImproperlyConfigured, match="task_routes"):
         App("shop", task_routes=routes).prepare("other")
+
+
+def test_none_stands_for_the_default_except_where_it_could_mean_off():
+    conf = App("shop", broker_use_ssl=None, broker_transport_options=None, task_serializer=None).conf
+    assert (conf.broker_use_ssl, conf.broker_transport_options, conf.task_serializer) == (False, {}, "json")
+    with pytest.raises(ImproperlyConfigured, match="true or false"):
+        conf.task_acks_late = None
+
+
+def test_other_libraries_names_are_kept_and_misspelt_ones_still_refused():
+    conf = App("shop").conf
+    conf.update({"DEBUG": True, "DATABASE_URL": "sqlite://", "CELERY_ALWAYS_EAGER": True})
+    conf.ONCE = {"backend": "redis"}
+    with pytest.warns(BackbeatWarning, match="CELERY_FLOWER_USER"):
+        conf.update(CELERY_FLOWER_USER="admin")
+    assert (conf["DEBUG"], conf.ONCE, conf.task_always_eager) == (True, {"backend": "redis"}, True)
+    for name in ("CELERY_TIMEZOEN", "TASK_SERIALISER", "CELERY_TASK_NOTHING", "BROKER_NOTHING", "debug"):
+        with pytest.raises(ImproperlyConfigured, match="no setting"):
+            conf[name] = 1

@@ -180,7 +180,8 @@ def test_the_command_line(fleet):
     def run(*args):
         return fleet.command("backbeat", *args, "-d", NODE, "-t", WAIT)
 
-    assert run("status").stdout == f"->  {NODE}: OK\n\n1 node online.\n"
+    status = run("status")
+    assert (status.stdout, status.stderr) == (f"->  {NODE}: OK\n\n1 node online.\n", "")
     assert json.loads(run("inspect", "shout", "hi", "--json").stdout) == {NODE: {"ok": f"HI from {NODE}"}}
     refused = run("control", "pool_shrink", "5")
     assert (refused.returncode, "must keep one" in refused.stdout) == (1, True)

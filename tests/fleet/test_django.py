@@ -111,3 +111,21 @@ def test_a_mistake_in_the_settings_is_named(site, line, complaint):
     append(site, "mysite/settings.py", line)
     done = site.run("-A", "mysite", "worker")
     assert (done.returncode, complaint in done.stderr, "Traceback" in done.stderr) == (2, True, False), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("call", "complaint"),
+    [("delay_on_commit({1})", "cannot be serialised"), ("apply_async_on_commit([1], countdwn=3)", "'countdown'")],
+)
+def test_a_send_that_would_fail_at_the_commit_fails_in_the_transaction(site, call, complaint):
+    source = f"""
+from django.db import transaction
+from orders.tasks import confirm
+
+with transaction.atomic():
+    try:
+        confirm.{call}
+    except Exception as error:
+        print(error)
+"""
+    assert complaint in " ".join(shell(site, source))

@@ -183,3 +183,11 @@ def test_names_that_celery_projects_use(app, echo):
     assert [queue.name for queue in app.router.with_late_choices(app.router.declared)] == ["celery", "extra"]
     with pytest.raises(ImproperlyConfigured, match=r"App\(loader="):
         App(autofinalize=True, loader="mine:Loader", set_as_current=False)
+
+
+def test_a_chain_that_is_built_in_a_loop_is_flat(app):
+    step = app.task(lambda n: n + 1, name="step")
+    whole = step.s(0)
+    for _ in range(29):
+        whole = chain(whole, step.s())
+    assert whole.apply().get() == 30

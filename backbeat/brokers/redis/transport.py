@@ -46,7 +46,7 @@ class RedisDriver(LeasedDriver):
         cautions = []
         if facts.get("aof_enabled") == "0":
             cautions.append(
-                "Redis has no append-only file, so without persistence a restart of it loses queued tasks. "
+                "Redis has no append-only file, so a restart of it can lose queued tasks and the schedule's state. "
                 "Set `appendonly yes`."
             )
         if (policy := facts.get("maxmemory_policy", "")).startswith("allkeys"):

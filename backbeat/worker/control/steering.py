@@ -6,7 +6,7 @@ from backbeat.conf import kinds
 from backbeat.control.client import task_ids, to_signal
 from backbeat.exceptions import QueueNotFound
 from backbeat.logs import milestones
-from backbeat.wording import did_you_mean
+from backbeat.wording import counted, did_you_mean
 from backbeat.worker.control.panel import State, control_command
 
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ def _resize(state: State, change: int) -> None:
     if worker.autoscaler:
         raise ValueError("this worker sizes its pool by itself: use autoscale instead")
     if pool.concurrency + change < 1:
-        raise ValueError(f"the pool has {pool.concurrency} slots, and must keep one")
+        raise ValueError(f"the pool has {counted(pool.concurrency, 'slot')}, and must keep one")
     pool.resize(pool.concurrency + change)
 
 
