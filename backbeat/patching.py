@@ -28,12 +28,17 @@ def patch(library: str) -> None:
             require_extra("eventlet", "eventlet", "The eventlet pool").monkey_patch()
 
 
-def restart_patched(library: str, folder: str) -> NoReturn:
-    """Start this program again from `folder`, for a pool that became known only once the app was imported."""
+def require(library: str) -> None:
+    """Say how to install a library that is missing, without importing one that is there."""
     from importlib.util import find_spec
 
     if find_spec(library) is None:
-        patch(library)  # Says how to install it.
+        require_extra(library, library, f"The {library} pool")
+
+
+def restart_patched(library: str, folder: str) -> NoReturn:
+    """Start this program again from `folder`, for a pool that became known only once the app was imported."""
+    require(library)
     sys.stdout.flush()
     sys.stderr.flush()
     os.chdir(folder)

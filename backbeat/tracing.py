@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # A process that has not imported these does not trace. One that has may not either: redis-py imports them.
 _CONTEXT, _TRACE = "opentelemetry.context", "opentelemetry.trace"
 _UNTRACED = nullcontext()
+_FLUSH_MILLISECONDS = 3000
 
 
 def inject(headers: dict[str, Any]) -> None:
@@ -32,6 +33,12 @@ def around(run: "Run") -> AbstractContextManager[None]:
     if _has_provider() or (("traceparent" in headers or "baggage" in headers) and _is_installed()):
         return _span(run)
     return _UNTRACED
+
+
+def flush() -> None:
+    """Export the spans that wait. A pool's child ends without running the exit handler that would."""
+    if _has_provider() and (force_flush := getattr(sys.modules[_TRACE].get_tracer_provider(), "force_flush", None)):
+        force_flush(_FLUSH_MILLISECONDS)
 
 
 def _has_provider() -> bool:

@@ -55,6 +55,7 @@ class Runner:
 
     def leave_process(self) -> None:
         signals.worker_process_shutdown.send(None, pid=os.getpid(), exitcode=0)
+        tracing.flush()
 
     def is_async(self, name: str) -> bool:
         return inspect.iscoroutinefunction(self.app.tasks[name].run)

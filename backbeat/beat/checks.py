@@ -69,35 +69,30 @@ def check_sendable(app: "App", entry: ScheduleEntry) -> None:
         raise refusal(entry.name, f"it cannot be sent: {error}") from None
 
 
-def fault_of(app: "App", name: str, written: Any) -> str | None:
-    """What keeps an entry from running, if anything does."""
-    try:
-        if (entry := make_entry(app, name, written)) is not None:
-            check_sendable(app, entry)
-    except ImproperlyConfigured as error:
-        return str(error)
-    return None
-
-
-def sound_entries(
+def sort_out(
     app: "App", written: Mapping[str, Any], make: Callable[[str, Any], ScheduleEntry | None]
-) -> dict[str, ScheduleEntry]:
-    entries = {}
+) -> tuple[dict[str, ScheduleEntry], dict[str, str]]:
+    """The entries that are sound, and what is wrong with each of the others."""
+    entries, faults = {}, {}
     for name, each in written.items():
         try:
             if (entry := make(name, each)) is not None:
                 check_sendable(app, entry)
                 entries[name] = entry
         except ImproperlyConfigured as error:
-            where = f"{each.origin}: " if hasattr(each, "origin") else ""  # The file that it was written in.
-            logger.error("%s%s It will not run; the other jobs will.", where, error)
-    return entries
+            faults[name] = str(error)
+    return entries, faults
 
 
-def entries_in_code(app: "App") -> dict[str, ScheduleEntry]:
-    """The entries that a beat of this app would start with."""
-    written = default_jobs(app) | jobs_in_code(app)
-    return sound_entries(app, written, lambda name, each: make_entry(app, name, each))
+def entries_in_code(app: "App") -> tuple[dict[str, ScheduleEntry], dict[str, str]]:
+    """The entries that a beat of this app would start with, and the faults of the rest."""
+    return sort_out(app, default_jobs(app) | jobs_in_code(app), lambda name, each: make_entry(app, name, each))
+
+
+def log_faults(faults: Mapping[str, str], written: Mapping[str, Any]) -> None:
+    for name, fault in faults.items():
+        file = getattr(written[name], "origin", None)
+        logger.error("%s%s It will not run; the other jobs will.", f"{file}: " if file else "", fault)
 
 
 def warn_of_doubts(app: "App", entries: Mapping[str, ScheduleEntry], supported: Collection[str], by: str) -> None:

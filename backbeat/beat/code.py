@@ -9,10 +9,11 @@ from typing import Any, Literal
 import orjson
 from kombu.utils import json
 
-from backbeat.beat.declare import refusal
+from backbeat.beat.declare import is_a_name, refusal
 from backbeat.beat.entry import BeatLazyFunc, ScheduleEntry
 from backbeat.beat.instants import SECOND, instant_of, placed, span
-from backbeat.beat.records import Definition, Job
+from backbeat.beat.records import FAULTY, Definition, Job
+from backbeat.beat.runs import storable
 from backbeat.beat.timetable import Timetable, stored_schedule
 from backbeat.schedules import BaseSchedule, fixed_delay
 from backbeat.schedules.stored import to_data
@@ -65,18 +66,53 @@ class Code:
         self._cron_deadline = cron_deadline
         self.entries: dict[str, ScheduleEntry] = {}
         self.definitions: dict[str, Definition] = {}
+        #: What is wrong with each job that is written wrongly.
+        self.faults: dict[str, str] = {}
         self.version = _digest(self.zone_name)
 
-    def take(self, entries: Mapping[str, ScheduleEntry]) -> list[str]:
-        """Make these the code's entries. Returns what is wrong with those that had to be left out."""
-        self.entries, self.definitions, faults = {}, {}, []
+    def take(self, entries: Mapping[str, ScheduleEntry], faults: Mapping[str, str]) -> dict[str, str]:
+        """Make these the code's jobs. Returns the further faults that were found among `entries`."""
+        self.entries, self.definitions, found = {}, {}, {}
         for name, entry in entries.items():
             try:
                 self.definitions[name], self.entries[name] = define(entry, self.zone), entry
             except Exception as error:
-                faults.append(str(error if isinstance(error, ValueError) else refusal(name, repr(error))))
-        self.version = _digest(self.zone_name + orjson.dumps(sorted(self.definitions.items()), default=list).decode())
-        return faults
+                found[name] = str(error if isinstance(error, ValueError) else refusal(name, repr(error)))
+        self.faults = {
+            name: storable(fault.removeprefix(f"The job {name!r}: ").rstrip("."))
+            for name, fault in {**faults, **found}.items()
+            if is_a_name(name) and name not in self.definitions
+        }
+        defined = orjson.dumps(sorted(self.definitions.items()), default=list).decode()
+        self.version = _digest(self.zone_name + defined + (_portrait(self.faults) if self.faults else ""))
+        return found
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.definitions, *self.faults}
+
+    def has(self, name: str) -> bool:
+        return name in self.definitions or name in self.faults
+
+    def as_written(self, name: str, job: Job | None, now: int) -> Job | None:
+        """The job `name` of this code, made or changed from the stored `job`; None if that is right as it is."""
+        if name in self.faults:
+            return self._as_faulty(name, job, now)
+        definition = self.definitions[name]
+        if job is None:
+            return self.new_job(name, "code", definition, now)
+        if job.definition == definition and job.retired_at is None:
+            return None
+        self.redefine(job, definition, now)
+        return job
+
+    def _as_faulty(self, name: str, job: Job | None, now: int) -> Job:
+        """It stays in sight, as a failing job, and keeps its next slot for when it has been mended."""
+        job = job or Job(name, "code", Definition("", "not known", self.zone_name, None, None, None), now)
+        job.next = None if job.retired_at is not None else job.next
+        job.definition = job.definition._replace(code=FAULTY)
+        job.problem, job.due, job.retired_at = self.faults[name], None, None
+        return job
 
     def own_entry(self, job: Job) -> ScheduleEntry | None:
         """The entry behind a stored job, if this process has that very one."""

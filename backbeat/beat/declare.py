@@ -79,13 +79,17 @@ def read_entry(name: str, entry: Mapping[str, Any]) -> dict[str, Any] | None:
         raise refusal(name, error) from None
 
 
+def is_a_name(name: object) -> bool:
+    return isinstance(name, str) and 0 < len(name) <= LONGEST_NAME and name.isprintable()
+
+
 def refusal(name: object, cause: object) -> ImproperlyConfigured:
     text = str(cause)
     return ImproperlyConfigured(f"The job {name!r:.{LONGEST_NAME + 2}}: {text}{'' if text[-1:] in '.?' else '.'}")
 
 
 def _read(name: str, entry: Mapping[str, Any]) -> dict[str, Any] | None:
-    if not isinstance(name, str) or not 0 < len(name) <= LONGEST_NAME or not name.isprintable():
+    if not is_a_name(name):
         raise ValueError(f"a job's name is printable text of 1 to {LONGEST_NAME} characters")
     if not isinstance(entry, Mapping):
         raise ValueError(f"expected a mapping with 'task' and 'schedule', not of the type {type(entry).__name__}")

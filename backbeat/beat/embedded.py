@@ -19,6 +19,28 @@ if TYPE_CHECKING:
 logger = logging.getLogger("backbeat.beat")
 
 _TIME_TO_STOP = 10.0
+_LONGEST_TROUBLE = 500
+
+
+class _SharedVitals:
+    """What a beat's process tells its parent, in memory that they share. The monotonic clock is the same in both."""
+
+    def __init__(self) -> None:
+        from billiard.sharedctypes import RawArray, RawValue
+
+        self._progress_at = RawValue("d", time.monotonic() + TIME_TO_LOAD)
+        self._trouble = RawArray("c", _LONGEST_TROUBLE + 1)
+
+    def note_progress(self, trouble: str) -> None:
+        self._progress_at.value = time.monotonic()
+        self._trouble.value = trouble.encode(errors="replace")[:_LONGEST_TROUBLE]
+
+    def seconds_since_tick(self) -> float:
+        return max(time.monotonic() - float(self._progress_at.value), 0)
+
+    @property
+    def trouble(self) -> str:
+        return str(self._trouble.value.decode(errors="replace"))
 
 
 class EmbeddedService:
@@ -30,7 +52,7 @@ class EmbeddedService:
         self._options = {"max_interval": max_interval, **kwargs}
         self.service = Service(app, **self._options)
         self._runner: Any = None
-        self._progress_at: Any = None
+        self._vitals: _SharedVitals | None = None
 
     def start(self) -> None:
         if self.is_alive():
@@ -41,11 +63,8 @@ class EmbeddedService:
             self._runner = threading.Thread(target=_run, args=(self.service,), name="Beat", daemon=True)
             self._runner.start()
             return
-        from billiard.sharedctypes import RawValue
-
-        # The monotonic clock is the machine's, so the child's readings mean the same here.
-        self._progress_at = RawValue("d", time.monotonic() + TIME_TO_LOAD)
-        self._runner = processes.start_process(_run_as_process, (self.service, self._progress_at), name="Beat")
+        self._vitals = _SharedVitals()
+        self._runner = processes.start_process(_run_as_process, (self.service, self._vitals), name="Beat")
 
     def stop(self) -> None:
         """Stop beat and wait for it. A process that does not stop in ten seconds is killed."""
@@ -81,9 +100,12 @@ class EmbeddedService:
 
     def seconds_since_tick(self) -> float:
         """How long ago beat last showed that it is not stuck."""
-        if self._progress_at is None:
-            return self.service.seconds_since_tick()
-        return max(time.monotonic() - float(self._progress_at.value), 0)
+        return (self._vitals or self.service).seconds_since_tick()
+
+    @property
+    def trouble(self) -> str:
+        """What keeps beat from its work just now; empty if nothing does."""
+        return (self._vitals or self.service).trouble
 
     def _signal(self, number: int) -> None:
         with suppress(ProcessLookupError):
@@ -101,8 +123,8 @@ def _run(service: Service, embedded_process: bool = False) -> bool:
     return True
 
 
-def _run_as_process(service: Service, progress_at: Any) -> None:
-    service.on_progress = lambda: setattr(progress_at, "value", time.monotonic())
+def _run_as_process(service: Service, vitals: _SharedVitals) -> None:
+    service.on_progress = lambda: vitals.note_progress(service.trouble)
     signal.signal(signal.SIGTERM, lambda *_: service.stop())
     processes.set_title(f"backbeat beat: {service.app.main}")
     service.app.import_modules()

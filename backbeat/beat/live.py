@@ -176,6 +176,8 @@ class LiveSchedule(Overview):
         return [task_id_of(self._book.app_name, name, slot) for slot in wanted]
 
     def _ask_for(self, plan: Plan, job: Job, wanted: builtins.list[int]) -> None:
+        if job.definition.is_faulty:
+            raise refusal(job.name, job.problem)
         waiting = {slot for slot, _ in job.backlog}
         job.backlog += [(slot, True) for slot in wanted if slot not in waiting]
         if sum(asked_for for _, asked_for in job.backlog) > slots.MOST_OWED:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from backbeat import urls
 from backbeat.beat.book import Book, Conflict
+from backbeat.beat.checks import log_faults
 from backbeat.beat.code import Code
 from backbeat.beat.courier import BrokerAway, Call, Courier
 from backbeat.beat.engine import Engine
@@ -77,13 +78,17 @@ class Node:
         self._own_file = location.path if location.own_file else None
         self._replace_damaged_file()
 
-    def take(self, entries: Mapping[str, ScheduleEntry]) -> None:
+    def take(self, entries: Mapping[str, ScheduleEntry], faults: Mapping[str, str]) -> None:
         """Make these the code's schedule. The store learns of it at the next turn."""
-        for fault in self.code.take(entries):
-            logger.error("%s It will not run; the other jobs will.", fault)
+        log_faults(self.code.take(entries, faults), entries)
         for name in [name for name, entry in entries.items() if "task_id" in (entry.options or {})][:1]:
             logger.warning("The option task_id of the job %r has no effect: each slot has an id of its own.", name)
         self._life_sign_at = None
+
+    @property
+    def trouble(self) -> str:
+        reason = self._store_outage.reason
+        return reason and f"its store, {self._location}, cannot be used: {reason}"
 
     def turn(self) -> float:
         """Do what is due, and return how long to sleep."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from backbeat.beat import checks
 from backbeat.beat.book import Book, batches
 from backbeat.beat.code import Code
-from backbeat.beat.declare import LONGEST_NAME, jobs_in_code
+from backbeat.beat.declare import LONGEST_NAME, is_a_name, jobs_in_code
 from backbeat.beat.instants import placed, read_time
 from backbeat.beat.records import Job, Presence
 from backbeat.beat.stores.location import Location, locate, namespace_of
@@ -56,7 +56,7 @@ class Overview:
     def history(self, name: str | None = None, limit: int | None = None) -> builtins.list[HistoryRow]:
         """One job's latest rows, or those of all jobs, newest first. A removed job's stay until they are old."""
         limit = self._app.conf.beat_history_per_job if limit is None else limit
-        rows = self._book.history(name, 0, max(0, limit)) if name is None or _could_be_a_name(name) else []
+        rows = self._book.history(name, 0, max(0, limit)) if name is None or is_a_name(name) else []
         if name is not None and not rows:
             self._job(name)
         zones = {
@@ -70,10 +70,8 @@ class Overview:
         try:
             now, job = self._job(name)
         except UnknownJob:
-            if (written := jobs_in_code(self._app).get(name)) is None:
+            if name not in jobs_in_code(self._app):
                 raise
-            if fault := checks.fault_of(self._app, name, written):
-                return f"{name} cannot be scheduled. {fault}"
             return f"{name} is turned off, or is not in the version of the code that is in force."
         code = self._code_for(job)
         active = [*self._book.read(runs=job.active).runs.values()]
@@ -128,7 +126,7 @@ class Overview:
         written = jobs_in_code(self._app)
         if written != self._code_as_written or self._code.zone_name != str(self._app.timezone):
             code = self._new_code()
-            code.take(checks.entries_in_code(self._app))
+            code.take(*checks.entries_in_code(self._app))
             self._code, self._code_as_written = code, written
         return self._code
 
@@ -143,7 +141,7 @@ class Overview:
             is_installed = release.installed and release.current == code.version
             if release.revision and not is_installed:  # Other code has stored jobs, which may not be in this.
                 names = {job.name for job in self._book.scan(Job, [*names]) if job.owner == "live"}
-            names.update(code.definitions)
+            names.update(code.names)
         return sorted(name for name in names if search.casefold() in name.casefold())
 
     def _jobs(self, names: Sequence[str], first_seen: int | None = None) -> Iterator[Job]:
@@ -162,16 +160,10 @@ class Overview:
         if job is not None and job.owner == "live":
             return job
         code = self._own_code()
-        if (definition := code.definitions.get(name)) is None:
-            return None
-        if job is None:
-            return code.new_job(name, "code", definition, now)
-        if job.definition != definition or job.retired_at is not None:
-            code.redefine(job, definition, now)
-        return job
+        return (code.as_written(name, job, now) or job) if code.has(name) else None
 
     def _job(self, name: str) -> tuple[int, Job]:
-        if _could_be_a_name(name):
+        if is_a_name(name):
             now, stored, _ = self._book.read(jobs=[name])
             job = stored.get(name)
             if (job is None or job.owner == "code") and self._is_unattended():
@@ -207,7 +199,3 @@ def _slots(job: Job, code: Code, first: int, last: int) -> Iterator[int]:
     elif definition.delay:
         steps = range(max(first, job.next or first), min(last, definition.end_at or last) + 1, definition.delay)
         yield from (slot for slot in steps[: 4 * MOST_SIMULATED] if not table.excludes(slot))
-
-
-def _could_be_a_name(name: object) -> bool:
-    return isinstance(name, str) and len(name) <= LONGEST_NAME and name.isprintable()

@@ -103,12 +103,16 @@ class PersistentScheduler(Scheduler):
                 self._lookout.forget()
 
     @property
+    def _trouble(self) -> str:
+        return self._node.trouble
+
+    @property
     def info(self) -> str:
         return "\n".join(banner.store_lines(self._location))
 
     def _notice_changes(self) -> None:
         if self._lookout.has_changed(self.schedule, self.schedules_equal):
-            self._node.take(self.schedule)
+            self._node.take(self.schedule, self._faults)
 
     def _overridden(self, names: tuple[str, ...]) -> list[str]:
         own = PersistentScheduler

@@ -17,6 +17,8 @@ Outcome = Literal["sent", "running", "succeeded", "failed", "skipped", "missed"]
 Stage = Literal["outbox", "queued", "running", "lost", "closed"]
 
 AT_ONCE = 1
+#: As a definition's `code`: the job is written wrongly. No process has such code, so none sends it.
+FAULTY = "faulty"
 
 
 class Record:
@@ -65,6 +67,10 @@ class Definition(NamedTuple):
     start_at: int | None = None
     end_at: int | None = None
     pause_after_failures: int = 0
+
+    @property
+    def is_faulty(self) -> bool:
+        return self.code == FAULTY
 
     @property
     def exclusive(self) -> bool:

@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 
+from backbeat.beat import slots
 from backbeat.beat.book import BATCH, Book, Change, Conflict, batches
 from backbeat.beat.code import Code
 from backbeat.beat.instants import SECOND
@@ -69,7 +70,7 @@ class Membership:
 
     def _install(self, release: Release, now: int) -> None:
         odd: dict[str, Job] = {}
-        names = sorted({*self._book.store.keys(Job.kind), *self._code.definitions})
+        names = sorted({*self._book.store.keys(Job.kind), *self._code.names})
         for batch in batches(names):
             while batch := self._install_batch(release, batch, now, odd):
                 if self._book.current_release().revision != release.revision:
@@ -89,7 +90,7 @@ class Membership:
         plans: dict[str, Plan] = {}
         for name in names:
             job = stored.get(name)
-            if job is not None and (job.owner == "live") == (name in self._code.definitions):
+            if job is not None and (job.owner == "live") == self._code.has(name):
                 odd[name] = job
             try:
                 plan = self._align(name, job, now)
@@ -103,17 +104,18 @@ class Membership:
         return [name for name, plan in plans.items() if plan not in made]
 
     def _align(self, name: str, job: Job | None, now: int) -> Plan:
-        code, definition = self._code, self._code.definitions.get(name)
-        plan = Plan(self._book.app_name, job, now)
-        if job is None:
-            if definition is not None:
-                plan.put(code.new_job(name, "code", definition, now))
-        elif job.owner == "live":
+        code, plan = self._code, Plan(self._book.app_name, job, now)
+        if job is not None and job.owner == "live":
             if job.definition.zone != code.zone_name:
                 code.redefine(plan.edit(), code.in_own_zone(job.definition), now)
-        elif definition is not None:
-            if definition != job.definition or job.retired_at is not None:
-                code.redefine(plan.edit(), definition, now)
+        elif code.has(name):
+            was_faulty = job is not None and job.definition.is_faulty
+            if (changed := code.as_written(name, job, now)) is not None:
+                plan.put(changed)
+                if was_faulty and not changed.definition.is_faulty:
+                    slots.pass_fault(plan, code.timetable(changed))
+        elif job is None:
+            pass
         elif job.retired_at is None:
             plan.drop_backlog("the job left the code", asked_for_too=True)
             job.retired_at = now

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping
 from copy import copy
 from functools import cached_property
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from backbeat.beat import checks
@@ -47,6 +48,8 @@ class Scheduler:
 
     _last_sync: float | None = None
     _tasks_since_sync = 0
+    #: What is wrong with each entry that was left out.
+    _faults: Mapping[str, str] = MappingProxyType({})
 
     def __init__(
         self,
@@ -107,6 +110,7 @@ class Scheduler:
 
     def merge_inplace(self, b: Mapping[str, Any]) -> None:
         """Make the schedule hold just these entries. One that was there keeps its run state."""
+        self._faults = {}
         schedule, entries = self.schedule, self._sound_entries(b)
         for name in schedule.keys() - entries.keys():
             del schedule[name]
@@ -117,7 +121,9 @@ class Scheduler:
                 schedule[name] = entry
 
     def _sound_entries(self, written: Mapping[str, Any]) -> dict[str, ScheduleEntry]:
-        entries = checks.sound_entries(self.app, written, self._maybe_entry)
+        entries, faults = checks.sort_out(self.app, written, self._maybe_entry)
+        checks.log_faults(faults, written)
+        self._faults = {name: fault for name, fault in self._faults.items() if name not in written} | faults
         checks.warn_of_doubts(self.app, entries, self.supported_policies, type(self).__name__)
         return entries
 
@@ -289,6 +295,11 @@ class Scheduler:
             vars(self).pop("producer", None)
             if (connection := vars(self).pop("connection", None)) is not None:
                 connection.release()
+
+    @property
+    def _trouble(self) -> str:
+        """What keeps this scheduler from its work just now, for health reports."""
+        return ""
 
     @property
     def info(self) -> str:

@@ -47,6 +47,8 @@ class Service:
         self.scheduler_cls = scheduler_cls or self.scheduler_cls or app.conf.beat_scheduler
         #: Called whenever the loop shows that it is not stuck.
         self.on_progress: Callable[[], object] = self._note_progress
+        #: What kept the latest tick from its work; empty if nothing did.
+        self.trouble = ""
         self._clock = clock
         self._progress_at = clock.monotonic() + TIME_TO_LOAD
         self._stopping = False
@@ -87,6 +89,7 @@ class Service:
                 signals.beat_embedded_init.send(self)
             while not self._stopping:
                 wait = scheduler.tick()
+                self.trouble = getattr(scheduler, "_trouble", "")
                 self.on_progress()
                 if wait and wait > 0:
                     if scheduler.should_sync():

@@ -91,6 +91,14 @@ def pass_pause(plan: Plan, table: Timetable) -> None:
         pass_until(plan, table, last, "skipped", PAUSED)
 
 
+def pass_fault(plan: Plan, table: Timetable) -> None:
+    """Record the slots that the `missed` policy gives up, of those that passed while the job was written wrongly."""
+    job = plan.edit()
+    if table.has_slots and job.paused_at is None and job.next is not None and job.definition.missed != "all":
+        latest = table.latest_due(job.next, plan.now) - (job.definition.missed == "once")
+        pass_until(plan, table, min(latest, plan.now), "missed", "the job was faulty")
+
+
 def _is_behind(job: Job, now: int, watch: Watch) -> bool:
     return job.due is not None and now - job.due > (_ON_TIME if job.due < watch.since else _FAR_BEHIND)
 

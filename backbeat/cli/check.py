@@ -40,7 +40,9 @@ def check(offline: bool, as_json: bool) -> None:
         else:
             report |= _describe(app)
             problems = [*findings.in_settings(app), *findings.in_jobs(app), *findings.in_steps(app)]
-            problems += [] if offline else findings.in_servers(app)
+            known = tuple(each.message for each in problems)
+            in_servers = () if offline else findings.in_servers(app)
+            problems += [each for each in in_servers if not each.message.endswith(known)]
     report["warnings"] = list(dict.fromkeys(str(each.message) for each in caught))
     report |= {"problems": [each._asdict() for each in problems], "ok": not problems}
     print_json(report) if as_json else _print(report, offline)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from backbeat import urls
+from backbeat import logs, patching, urls
 from backbeat.beat import checks
 from backbeat.beat.code import Code, define
 from backbeat.beat.declare import jobs_in_code, refusal
@@ -16,6 +16,7 @@ from backbeat.beat.stores.location import locate
 from backbeat.cli.progress import with_progress
 from backbeat.clock import SYSTEM_CLOCK
 from backbeat.imports import resolve
+from backbeat.logs.formats import LineFormatter
 from backbeat.pools import pool_class
 from backbeat.storage.sqlite import is_writable, path_of
 from backbeat.wording import did_you_mean
@@ -36,10 +37,19 @@ class Finding(NamedTuple):
 def in_settings(app: "App") -> Iterator[Finding]:
     """Values that are well formed, but name something that is not there."""
     conf = app.conf
-    yield from _attempt("settings", lambda: pool_class(conf.worker_pool))
+    yield from _attempt("settings", lambda: _find_pool(conf.worker_pool))
     yield from _attempt("settings", lambda: scheduler_class(conf.beat_scheduler))
     yield from _attempt("settings", lambda: resolve(conf.worker_timer, "the timer"))
     yield from _attempt("settings", lambda: app.prepare("backbeat.check"))
+    if conf.worker_log_format.lower() != logs.JSON:
+        yield from _attempt("settings", lambda: LineFormatter(conf.worker_log_format, conf.worker_task_log_format))
+    # Making these reads their URLs and imports their clients, but connects to nothing.
+    yield from _attempt("settings", lambda: (app.broker, app.backend, locate(app).open(app).close()))
+
+
+def _find_pool(name: Any) -> None:
+    if library := pool_class(name).green:
+        patching.require(library)
 
 
 def in_steps(app: "App") -> Iterator[Finding]:

@@ -1,17 +1,20 @@
 """`backbeat health`. Probes run it every few seconds, so it imports neither the app nor a broker's client."""
 
 import json
+import os
 import socket
 import sys
-from typing import Any
+from typing import Any, cast
 
 import click
 
 from backbeat.cli.output import json_option, print_json, printable
 from backbeat.cli.params import Parsed
-from backbeat.conf import Settings, kinds
+from backbeat.conf import Settings, files, kinds
 from backbeat.conf.addresses import Address, address
+from backbeat.conf.settings import DECLARED
 
+_SETTINGS = ("worker_http", "beat_http")
 _LARGEST_REPORT = 1 << 20
 
 
@@ -22,10 +25,7 @@ _LARGEST_REPORT = 1 << 20
 @json_option
 def health(http: Address | None, ready: bool, timeout: float, as_json: bool) -> None:
     """Exit with 0 if a running worker or beat is healthy."""
-    if http is None:
-        conf = Settings()
-        http = conf.worker_http or conf.beat_http
-    if http is None:
+    if (http := http or _configured_address()) is None:
         raise click.UsageError(
             "Say where to ask: start the worker with --http PORT and give the same here, "
             "or set BACKBEAT_WORKER_HTTP=PORT for both."
@@ -48,6 +48,18 @@ def health(http: Address | None, ready: bool, timeout: float, as_json: bool) -> 
         verdict = ("" if passed else "not ") + ("ready" if ready else "healthy")
         click.echo("\n  ".join([verdict, *map(printable, faults)]))
     sys.exit(0 if passed else 1)
+
+
+def _configured_address() -> Address | None:
+    """Only these two settings are read: a mistake in another says nothing about the process that is running."""
+    for name in _SETTINGS:
+        if value := os.environ.get(variable := f"BACKBEAT_{name.upper()}", "").strip():
+            return cast(Address, DECLARED[name].check(value, variable))
+    if files.module_in(os.environ.get(files.VARIABLE, "")):
+        return (conf := Settings()).worker_http or conf.beat_http
+    path = files.find(None)
+    values = files.read(path, DECLARED) if path else {}
+    return next((DECLARED[name].check(values[name], str(path)) for name in _SETTINGS if name in values), None)
 
 
 def _ask(where: Address, path: str, timeout: float) -> Any:

@@ -10,7 +10,6 @@ from backbeat import logs, systemd
 from backbeat.cli.context import give, invocation
 from backbeat.cli.params import Parsed
 from backbeat.conf.addresses import address
-from backbeat.conf.settings import DECLARED
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -28,8 +27,8 @@ def options(command: Callable[..., Any]) -> Callable[..., Any]:
 def apply(app: "App", http_setting: str, given: dict[str, Any]) -> None:
     """Take these options out of `given`, and make them settings."""
     log_format = given.pop("log_format")
-    if log_format == "text":
-        log_format = DECLARED["worker_log_format"].default if _logs_json(app) else None
+    if log_format == "text" and not _logs_json(app):
+        log_format = None  # The app's own format of text stays.
     give(app, worker_log_format=log_format, **{http_setting: given.pop("http")})
 
 

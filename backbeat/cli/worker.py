@@ -36,10 +36,20 @@ def _max_and_min(text: str) -> tuple[int, int]:
     return kinds.whole(1)(most), kinds.whole(0)(least or "0")
 
 
+def _complete_pool(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    from backbeat.pools import BUILT_IN
+
+    return [name for name in BUILT_IN if name.startswith(typed)]
+
+
 @click.command(cls=UserOptionsCommand, user_options="worker")
 @click.option("-B", "--beat", is_flag=True, help="Run the schedule too. Any number of workers may.")
 @click.option(
-    "-P", "--pool", metavar="POOL", help="prefork (default), threads, solo, gevent, eventlet, asyncio, or a class."
+    "-P",
+    "--pool",
+    metavar="POOL",
+    shell_complete=_complete_pool,
+    help="prefork (default), threads, solo, gevent, eventlet, asyncio, or a class.",
 )
 @click.option("-c", "--concurrency", type=click.IntRange(0), help="Tasks run at once.")
 @click.option("--autoscale", type=Parsed("max,min", _max_and_min), help="Let the concurrency follow the load.")

@@ -10,8 +10,7 @@ _INTRODUCTION = """\
 
 <!-- Made by: python -m backbeat.conf.reference > docs/settings.md -->
 
-Give a setting as `app.conf.name = value`, through `app.config_from_object(...)`, or as the variable `BACKBEAT_NAME`.
-[Configuration](configuration.md) says which source wins. A duration is seconds, a `timedelta`, or text such as `"90s"`.
+[Configuration](configuration.md) says how to give them. A duration is seconds, a `timedelta`, or text such as `"90s"`.
 """
 
 

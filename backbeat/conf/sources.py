@@ -88,7 +88,9 @@ def from_environment(environ: Mapping[str, str], declared: Collection[str]) -> d
             continue
         if name not in declared and _SERVICE_LINK.fullmatch(variable):
             continue
-        if name in declared or has_no_effect(name) or name.startswith(_SECTIONS) or did_you_mean(name, declared, 0.7):
+        if not value.strip():  # As a deploy leaves it when what it should have filled in is missing.
+            warnings.warn(f"{variable} is empty, and has no effect.", BackbeatWarning, stacklevel=2)
+        elif name in declared or has_no_effect(name) or name.startswith(_SECTIONS) or did_you_mean(name, declared, 0.7):
             found[name] = (value, variable)
         else:
             warnings.warn(f"{variable} names no setting, and has no effect.", BackbeatWarning, stacklevel=2)

@@ -28,7 +28,7 @@ logging.getLogger(_OUTCOME_LOGGER).addFilter(_name_the_task)
 class LineFormatter(logging.Formatter):
     """Adds the running task's name and id, and keeps users' text from forging lines or steering a terminal."""
 
-    def __init__(self, line_format: str, task_line_format: str, colour: bool) -> None:
+    def __init__(self, line_format: str, task_line_format: str, colour: bool = False) -> None:
         try:
             super().__init__(line_format, defaults={"task_name": "-", "task_id": "-"})
             self._in_task = logging.PercentStyle(task_line_format)

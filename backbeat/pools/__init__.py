@@ -9,7 +9,7 @@ from backbeat.wording import did_you_mean
 
 __all__ = ["BasePool"]
 
-_BUILT_IN = {
+BUILT_IN = {
     "prefork": "backbeat.pools.prefork.pool:PreforkPool",
     "processes": "backbeat.pools.prefork.pool:PreforkPool",
     "threads": "backbeat.pools.threads:ThreadPool",
@@ -21,12 +21,12 @@ _BUILT_IN = {
 
 
 def pool_class(name: Any) -> type[BasePool]:
-    if isinstance(name, str) and name.lower() not in _BUILT_IN and not {".", ":"} & set(name):
+    if isinstance(name, str) and name.lower() not in BUILT_IN and not {".", ":"} & set(name):
         raise ImproperlyConfigured(
-            f"There is no pool named {name!r}.{did_you_mean(name, _BUILT_IN)} "
+            f"There is no pool named {name!r}.{did_you_mean(name, BUILT_IN)} "
             "Use prefork, threads, solo, gevent, eventlet, asyncio, or 'package.module:Class'."
         )
-    found = resolve(_BUILT_IN.get(name.lower(), name) if isinstance(name, str) else name, "the pool")
+    found = resolve(BUILT_IN.get(name.lower(), name) if isinstance(name, str) else name, "the pool")
     if not (isinstance(found, type) and issubclass(found, BasePool)):
         raise ImproperlyConfigured(f"The pool {name!r} must be a subclass of backbeat.pools.BasePool.")
     return found

@@ -1,8 +1,10 @@
 """What operators look at: health, metrics and the dashboard."""
 
+import os
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from backbeat.exceptions import ImproperlyConfigured
 from backbeat.imports import require_extra
 
 if TYPE_CHECKING:
@@ -20,4 +22,7 @@ def dashboard_app(app: "App", *, token: str | None = None, allowed_hosts: Collec
     from backbeat.web.dashboard.site import build
 
     hosts = app.conf.dashboard_allowed_hosts if allowed_hosts is None else allowed_hosts
-    return build(app, token or app.conf.dashboard_token, [hosts] if isinstance(hosts, str) else hosts)
+    secret = token or app.conf.dashboard_token
+    if hosts and not secret and "" in (token, os.environ.get("BACKBEAT_DASHBOARD_TOKEN")):
+        raise ImproperlyConfigured("The dashboard's token is empty, which would let anyone in. Give a long secret.")
+    return build(app, secret, [hosts] if isinstance(hosts, str) else hosts)

@@ -59,7 +59,8 @@ class BeatKeeper:
             return Health(False, "not running")
         if self._restart_at is not None:
             return Health(False, "beat keeps dying", live=False)
-        return health_of("beat", self.service.seconds_since_tick(), self._app.conf.broker_timeout)
+        health = health_of("beat", self.service.seconds_since_tick(), self._app.conf.broker_timeout)
+        return Health(False, trouble) if health.live and (trouble := self.service.trouble) else health
 
     def stop(self) -> None:
         watch, self._watch = self._watch, None

@@ -222,3 +222,33 @@ def test_neither_the_code_nor_the_live_schedule_wipes_the_other(world, caplog):
     world.live.remove("job")
     world.run_for(2)
     assert arguments(world) == {"new"}
+
+
+@pytest.mark.parametrize("mistake", [{"cron": "0 25 * * *"}, {"fixed_rate": 10, "args": [{"a set"}]}])
+def test_a_job_that_a_deploy_breaks_stays_in_sight_and_catches_up_once_mended(world, mistake):
+    world.start_one(fixed_rate=10)
+    world.work()
+    world.stop()
+    world.start_one(**mistake)
+    world.run_for(95, 5)
+    (job,) = world.live.list()
+    assert (job.schedule, job.next, bool(job.problem), world.take()) == ("every 10 seconds", None, True, [])
+    assert world.live.why("job") == f"job cannot be scheduled: {job.problem}."
+    with pytest.raises(ValueError, match="The job 'job'"):
+        world.live.run("job")
+
+    world.stop()
+    world.start_one(fixed_rate=10)
+    assert world.history() == [(0, "succeeded", 1), (10, "missed", 8), (90, "sent", 1)]
+    assert (world.live.history("job")[1].reason, world.live.get("job").problem) == ("the job was faulty", None)
+
+
+def test_a_job_that_was_never_sound_is_listed_until_it_is_mended_or_leaves(world):
+    faulty = {"mended": {"cron": "never"}, "leaves": {"cron": "never"}}
+    world.make_app(faulty)
+    assert [bool(job.problem) for job in world.live.list()] == [True, True]
+    world.start(faulty)
+    assert [bool(job.problem) for job in world.live.list()] == [True, True]
+    world.stop()
+    world.start({"mended": {"fixed_rate": 10}})
+    assert ([job.name for job in world.live.list()], [each.job for each in world.take()]) == (["mended"], ["mended"])

@@ -31,7 +31,8 @@ class Cluster:
         self.app = App("simulated", home=str(folder), set_as_current=False)
         self.code = Code(self.app.timezone)
         self.code.take(
-            {f"j{n}": make_entry(self.app, f"j{n}", {"task": "t", "fixed_rate": 1, **policies}) for n in range(jobs)}
+            {f"j{n}": make_entry(self.app, f"j{n}", {"task": "t", "fixed_rate": 1, **policies}) for n in range(jobs)},
+            {},
         )
         self.store = locate(self.app).open(self.app, clock=self.clock)
         self.book = Book(self.store, "simulated")

@@ -142,3 +142,9 @@ def test_other_libraries_names_are_kept_and_misspelt_ones_still_refused():
     for name in ("CELERY_TIMEZOEN", "TASK_SERIALISER", "CELERY_TASK_NOTHING", "BROKER_NOTHING", "debug"):
         with pytest.raises(ImproperlyConfigured, match="no setting"):
             conf[name] = 1
+
+
+def test_an_empty_variable_does_not_take_the_broker_away(monkeypatch):
+    monkeypatch.setenv("BACKBEAT_BROKER_URL", "")
+    with pytest.warns(BackbeatWarning, match="BACKBEAT_BROKER_URL is empty"):
+        assert App("shop", broker="memory://").conf.broker_url == "memory://"

@@ -250,7 +250,9 @@ def test_check_tells_an_unreachable_server_from_a_wrong_setting(project, redis_u
     assert (missing.returncode, "nowhere.toml: No such file" in missing.stdout) == (2, True)
 
 
-@pytest.mark.parametrize(("typed", "offered"), [("da", "dashboard"), ("worker --log-format j", "json")])
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("da", "dashboard"), ("worker --log-format j", "json"), ("worker -P th", "threads")]
+)
 def test_bash_completes(project, typed, offered):
     script = f"""
         eval "$(backbeat completion bash)"
@@ -261,3 +263,25 @@ def test_bash_completes(project, typed, offered):
     env = {**os.environ, "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
     done = subprocess.run(["bash", "-c", script], cwd=project.path, env=env, capture_output=True, text=True, timeout=60)
     assert done.stdout.split() == [offered], done.stderr
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "complaint"),
+    [
+        ("BROKER_URL", "rediz://127.0.0.1:1", "unknown scheme"),
+        ("RESULT_BACKEND", "memcached://127.0.0.1:1", "not supported"),
+        ("BEAT_STORE_URL", "amqp://127.0.0.1:1", "a store is"),
+        ("WORKER_LOG_FORMAT", "no fields", "log format"),
+    ],
+)
+def test_check_finds_without_a_server_what_would_stop_a_worker(project, variable, value, complaint):
+    project.write("shop.py", SHOP)
+    for flags in ([], ["--offline"]):
+        done = project.run("-A", "shop", "check", *flags, env={f"BACKBEAT_{variable}": value})
+        assert (done.returncode, complaint in done.stdout) == (2, True), done.stdout
+
+
+def test_check_finds_a_green_pool_that_is_not_installed(project):
+    project.write("shop.py", "import sys\nsys.modules['gevent'] = None\nimport backbeat\napp = backbeat.App('shop')")
+    done = project.run("-A", "shop", "check", env={"BACKBEAT_WORKER_POOL": "gevent"})
+    assert (done.returncode, "backbeat[gevent]" in done.stdout) == (2, True), done.stdout

@@ -199,3 +199,24 @@ def test_systemd_hears_of_readiness_and_the_watchdog_starves_when_beat_is_stuck(
         wait_for("WATCHDOG=1")
         process.signal(signal.SIGTERM)
         wait_for("STOPPING=1")
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_a_worker_is_not_ready_while_its_beat_cannot_reach_the_store(project, endpoint, redis_server, pool):
+    redis_server.stop()
+    project.worker(
+        "-B", "-P", pool, "-c", 1, "--http", endpoint.port, env={"BACKBEAT_BEAT_STORE_URL": redis_server.url}
+    )
+    report = endpoint.wait_for("/readyz", 503)
+    assert (report["live"], redis_server.url in report["steps"]["Beat"]["reason"]) == (True, True)
+    redis_server.start()
+    endpoint.wait_for("/readyz", 200)
+
+
+def test_a_faulty_job_is_failing_in_the_metrics_and_a_mistake_in_the_file_fails_no_probe(project, endpoint):
+    text = f'worker_http = {endpoint.port}\nbeat_schedule.job = {{ task = "shop.hold", cron = "0 25 * * *" }}\n'
+    project.write("backbeat.toml", text)
+    project.worker("-B", "-P", "threads")
+    endpoint.wait_for_metrics(lambda found: found.get(("backbeat_jobs", "failing")) == 1)
+    project.write("backbeat.toml", text + "worker_concurency = 3")
+    assert project.run("health").returncode == 0

@@ -166,3 +166,16 @@ def test_a_trace_goes_from_the_caller_to_the_task(project, pool):
     project.worker("-P", pool, "-c", 1, wait=False)
     done = project.python("-c", CALLER)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_child_exports_its_spans_before_it_ends(project):
+    exporting = """
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
+
+    exporter = ConsoleSpanExporter(out=open("spans", "a"), formatter=lambda span: span.name + "\\n")
+    trace.get_tracer_provider().add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=3_600_000))
+"""
+    project.write("shop.py", TRACED + exporting)
+    project.worker("-c", 1, "--max-tasks-per-child", 1)
+    assert project.run("-A", "shop", "call", "shop.plain").returncode == 0
+    assert wait_until(lambda: project.lines("spans")) == ["shop.plain"]

@@ -10,12 +10,7 @@ class BeatSettings:
     beat_schedule = Setting(mapping, {}, "Jobs, by name.")
     beat_scheduler = Setting(class_or_name, "backbeat.beat:PersistentScheduler", "The scheduler's class (`-S`).")
     beat_schedule_filename = Setting(optional(text), None, "A file of its own for the schedule's state (`-s`).")
-    beat_store_url = Setting(
-        optional(url),
-        None,
-        "The store that beats share. By default the broker if it is SQLite or Redis, "
-        "else the result backend, else a local file.",
-    )
+    beat_store_url = Setting(optional(url), None, "The [store](cluster.md#the-store) that beats share.")
     beat_max_loop_interval = Setting(duration, 0, "The longest that beat sleeps; 0 for the scheduler's own choice.")
     beat_sync_every = Setting(whole(0), 0, "Sync the scheduler after this many sends; 0 for every three minutes.")
     beat_cron_starting_deadline = Setting(optional(duration), None, "A cron slot later than this is missed.")

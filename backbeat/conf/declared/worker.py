@@ -1,6 +1,8 @@
 from backbeat.conf.kinds import boolean, choice, class_or_name, duration, names, optional, period, text, whole
 from backbeat.conf.setting import Setting
 
+_LINE = "[%(asctime)s: %(levelname)s/%(processName)s] %(message)s"
+
 
 class WorkerSettings:
     """Worker"""
@@ -43,14 +45,16 @@ class WorkerSettings:
     event_serializer = Setting(text, "json", "The serialiser of events.")
 
 
+def _line_format(value: object) -> str:
+    return _LINE if text(value).lower() == "text" else text(value)
+
+
 class LogSettings:
     """Logs"""
 
     worker_hijack_root_logger = Setting(boolean, True, "Replace the root logger's handlers with the worker's.")
     worker_log_color = Setting(optional(boolean), None, "Colour the log. By default, on a terminal.")
-    worker_log_format = Setting(
-        text, "[%(asctime)s: %(levelname)s/%(processName)s] %(message)s", "The format of a line, or `json`."
-    )
+    worker_log_format = Setting(_line_format, _LINE, "The format of a line; or `json`, or `text` for this one.")
     worker_task_log_format = Setting(
         text,
         "[%(asctime)s: %(levelname)s/%(processName)s] %(task_name)s[%(task_id)s]: %(message)s",

@@ -11,7 +11,6 @@ from starlette.requests import Request
 
 from backbeat.conf.addresses import is_loopback
 
-SESSION_COOKIE = "backbeat_session"
 #: Holds a random value that each form repeats. Another site can neither read it nor guess it.
 FORM_COOKIE = "backbeat_form"
 
@@ -25,7 +24,9 @@ class Guard:
         self._token = token
         self._allowed = {_name_in(host) or host for host in allowed_hosts}
         #: What a signed-in browser holds, so that the token itself is never stored there.
-        self.session = hmac.new((token or "").encode(), b"backbeat dashboard", "sha256").hexdigest()
+        self.session = _derived(token, "backbeat dashboard")
+        #: Named after the token, because dashboards on one host share their cookies, whatever their ports.
+        self.session_cookie = f"backbeat_session_{_derived(token, 'its cookie')[:8]}"
 
     def check_host(self, request: Request) -> None:
         """A site that points its own name at this address would otherwise be its own origin here."""
@@ -48,7 +49,7 @@ class Guard:
         return (
             not self._token
             or self._bears_token(request)
-            or _same(request.cookies.get(SESSION_COOKIE, ""), self.session)
+            or _same(request.cookies.get(self.session_cookie, ""), self.session)
         )
 
     def check_change(self, request: Request, form: Mapping[str, str]) -> None:
@@ -62,6 +63,10 @@ class Guard:
     def _bears_token(self, request: Request) -> bool:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         return scheme.lower() == "bearer" and self.is_token(given)
+
+
+def _derived(token: str | None, purpose: str) -> str:
+    return hmac.new((token or "").encode(), purpose.encode(), "sha256").hexdigest()
 
 
 def _name_in(host: str) -> str:

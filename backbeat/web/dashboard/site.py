@@ -22,7 +22,7 @@ from backbeat import __version__, urls
 from backbeat.beat.stores.location import namespace_of
 from backbeat.exceptions import BackbeatError, ImproperlyConfigured
 from backbeat.web.dashboard import words
-from backbeat.web.dashboard.guard import FORM_COOKIE, SESSION_COOKIE, Guard
+from backbeat.web.dashboard.guard import FORM_COOKIE, Guard
 from backbeat.web.dashboard.pages import Pages, Query
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class _Site:
 
     def _sign_in(self, request: Request, offered: str) -> Response:
         if self._guard.is_token(offered):
-            return _back_with_cookie(request, SESSION_COOKIE, self._guard.session)
+            return _back_with_cookie(request, self._guard.session_cookie, self._guard.session)
         return self._render(request, "sign_in", {"wrong": True}, 401)
 
     def _render(self, request: Request, page: str, facts: Mapping[str, Any], status: int = 200) -> Response:
