@@ -46,8 +46,8 @@ class RedisDriver(LeasedDriver):
         cautions = []
         if facts.get("aof_enabled") == "0":
             cautions.append(
-                "Redis has no append-only file, so a restart of it can lose queued tasks and the schedule's state. "
-                "Set `appendonly yes`."
+                "Redis has no append-only file, so without persistence a restart of it loses queued tasks "
+                "and the schedule's state. Set `appendonly yes`."
             )
         if (policy := facts.get("maxmemory_policy", "")).startswith("allkeys"):
             cautions.append(f"Redis may evict queues when it is full ({policy}). Set `maxmemory-policy noeviction`.")
