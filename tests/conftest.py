@@ -1,16 +1,18 @@
-"""Fixtures for real servers and for a user's project. A test that needs a server is marked `server`."""
+"""Fixtures for real servers, a user's project and a fleet. A test that needs a server is marked `server`."""
 
 import compileall
 import contextlib
 import os
+import uuid
 
 import pytest
 
+from tests.support.fleet import Fleet
 from tests.support.launching import ROOT
 from tests.support.project import Project
 from tests.support.servers import MissingProgram, MongoDB, PostgreSQL, RabbitMQ, Redis
 
-pytest.register_assert_rewrite("tests.support.shop")
+pytest.register_assert_rewrite("tests.faults.shop")
 
 SERVER_FIXTURES = {
     "redis_url",
@@ -133,3 +135,31 @@ def embedded_url(tmp_path):
 @pytest.fixture(params=BROKERS)
 def broker_url(request):
     return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture(scope="session")
+def make_fleet(shared_server, tmp_path_factory):
+    """`with make_fleet("amqp", "redis") as fleet`: a project on servers that nothing else uses."""
+
+    @contextlib.contextmanager
+    def make(broker, backend):
+        path = tmp_path_factory.mktemp("fleet")
+        with contextlib.ExitStack() as stack:
+            openers = {
+                "redis": lambda: stack.enter_context(create_or_skip(Redis)).url,
+                "amqp": lambda: stack.enter_context(shared_server(RabbitMQ).virtual_host()),
+                "postgres": lambda: stack.enter_context(shared_server(PostgreSQL).database()),
+                "embedded": lambda: f"sqlite:///{path / 'shop.db'}",
+                "rpc": lambda: "rpc://",
+                None: lambda: None,
+            }
+            urls = {kind: openers[kind]() for kind in {broker, backend}}
+            yield stack.enter_context(contextlib.closing(Fleet(path, urls[broker], urls[backend])))
+
+    return make
+
+
+@pytest.fixture
+def book():
+    """A name that no other test's notes or gate has."""
+    return uuid.uuid4().hex

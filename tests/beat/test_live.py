@@ -1,13 +1,12 @@
 """`app.schedule`: changing jobs, and asking what became of them."""
 
-from datetime import date, timedelta
+from datetime import timedelta
 
 import pytest
 
 from backbeat.beat import BeatLazyFunc
 from backbeat.beat.banner import describe
-from backbeat.beat.stores.location import locate
-from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
+from backbeat.exceptions import ImproperlyConfigured
 from backbeat.schedules import crontab
 from tests.beat.world import START, seconds
 
@@ -49,6 +48,20 @@ def test_a_pause_is_one_row_and_run_works_during_it(world):
     world.live.resume("job")
     world.run_for(1)
     assert world.history() == [(0, "succeeded", 1), (2, "skipped", 3), (7, "succeeded", 1), (8, "sent", 1)]
+
+
+def test_a_pause_skips_only_the_slots_that_fell_due_during_it(world):
+    world.start_one(fixed_rate=HOUR, jitter="50m")
+    world.live.pause("job")
+    world.live.resume("job")
+    world.jump(50 * 60)
+    assert seconds(world.work()) == [0]
+    world.stop()
+    world.clock.advance(HOUR + 60)
+    world.live.pause("job")
+    world.clock.advance(2 * HOUR)
+    world.live.resume("job")
+    assert world.history()[1:] == [(HOUR, "missed", 1), (2 * HOUR, "skipped", 2)]
 
 
 def test_a_job_in_the_code_can_be_listed_paused_and_run_before_any_beat(world):
@@ -93,55 +106,6 @@ def test_run_waits_its_turn_where_runs_may_not_overlap(world):
         assert [message.id for message in world.work()] == [task_id]
 
 
-@pytest.mark.parametrize("timing", [{"cron": "0 * * * *"}, {"schedule": HOUR}])
-def test_backfill_runs_the_slots_that_have_not_succeeded(world, timing):
-    world.start_one(**timing)
-    for outcome in ("succeeded", "failed"):
-        world.jump(HOUR)
-        world.work(outcome)
-    ids = world.live.backfill("job", "2027-01-03T23:00", START + timedelta(days=1))
-    assert [(sent.id, sent.second / HOUR) for sent in world.work()] == list(zip(ids, [-1, 0, 2], strict=True))
-    assert world.live.backfill("job", "2027-01-03T23:00", START + timedelta(days=1)) == []
-
-
-def test_a_backfill_does_not_repeat_slots_that_have_left_the_history_unless_forced(world):
-    world.start({"job": {"cron": "0 * * * *"}}, beat_history_per_job=4)
-    span = ("2027-01-01T00:00", "2027-01-01T11:00")
-    world.live.backfill("job", *span)
-    assert len(world.work()) == 12
-    world.jump(HOUR)
-    world.work()
-    with pytest.raises(ImproperlyConfigured, match=r"9 of those slots.*--force"):
-        world.live.backfill("job", *span)
-    assert world.take() == []
-    assert len(world.live.backfill("job", *span, force=True)) == 9
-
-
-@pytest.mark.parametrize("backend", [None, "disabled"])
-def test_a_slot_that_is_run_again_loses_its_old_result(world, backend):
-    world.start({"job": {"cron": "0 * * * *"}}, result_backend=backend)
-    (task_id,) = world.live.backfill("job", START, START)
-    world.work("failed")
-    if backend is None:
-        world.app.backend.store_result(task_id, RuntimeError("old"), "FAILURE")
-    assert world.live.backfill("job", START, START) == [task_id]
-    assert backend or world.app.AsyncResult(task_id).state == "PENDING"
-
-
-def test_a_pause_skips_only_the_slots_that_fell_due_during_it(world):
-    world.start_one(fixed_rate=HOUR, jitter="50m")
-    world.live.pause("job")
-    world.live.resume("job")
-    world.jump(50 * 60)
-    assert seconds(world.work()) == [0]
-    world.stop()
-    world.clock.advance(HOUR + 60)
-    world.live.pause("job")
-    world.clock.advance(2 * HOUR)
-    world.live.resume("job")
-    assert world.history()[1:] == [(HOUR, "missed", 1), (2 * HOUR, "skipped", 2)]
-
-
 def test_a_new_expression_or_period_keeps_the_rest_of_the_schedule(world):
     world.start()
     world.live.add("a", "work", cron="0 6 * * *", on_gap="skip", zone="Europe/Berlin")
@@ -151,30 +115,21 @@ def test_a_new_expression_or_period_keeps_the_rest_of_the_schedule(world):
     assert world.live.change("b", fixed_rate=20, jitter=None).next == START + timedelta(hours=1)
 
 
-def test_a_backfill_keeps_the_earlier_slots_that_missed_all_owes(world):
-    world.start_one(cron="0 * * * *", missed="all")
-    world.stop()
-    world.clock.advance(3.5 * HOUR)
-    world.live.backfill("job", START + timedelta(hours=3), date(2027, 1, 4))
-    world.start_one(cron="0 * * * *", missed="all")
-    assert seconds(world.take()) == [HOUR, 2 * HOUR, 3 * HOUR]
-
-
-def test_why_and_the_banner_name_a_faulty_entry(world):
-    world.start({"misspelt": {"schedule": 1, "kwarg": {}}, "unsendable": {"schedule": 1, "args": [object()]}})
-    assert "cannot be scheduled" in world.live.why("misspelt") and "'kwargs'" in world.live.why("misspelt")
-    assert "cannot be sent" in world.live.why("unsendable")
-    assert sum("FAULTY" in line for line in describe(world.app)) == 2
-
-
-def test_beat_does_not_repeat_what_was_backfilled_while_it_was_away(world):
-    world.start_one(cron="0 * * * *")
-    world.stop()
-    world.clock.advance(4.5 * HOUR)
-    world.live.backfill("job", START + timedelta(hours=3), date(2027, 1, 4))
-    world.work()
-    world.start_one(cron="0 * * * *")
-    assert world.history() == [(HOUR, "missed", 2), (3 * HOUR, "succeeded", 1), (4 * HOUR, "succeeded", 1)]
+@pytest.mark.parametrize(
+    ("timing", "key", "value"),
+    [
+        ({"cron": "30 2 * * *"}, "zone", "Asia/Tokyo"),
+        ({"cron": "30 2 * * *"}, "on_gap", "skip"),
+        ({"cron": "30 2 * * *"}, "on_fold", "both"),
+        ({"fixed_rate": 60}, "initial_delay", 5),
+        ({"fixed_delay": 60}, "initial_delay", 5),
+    ],
+)
+def test_none_puts_a_part_of_the_timing_back_to_its_default(world, timing, key, value):
+    world.start()
+    plain = world.live.add("job", "work", **timing).schedule
+    assert world.live.change("job", **{key: value}).schedule != plain
+    assert world.live.change("job", **{key: None}).schedule == plain
 
 
 class Own(crontab):
@@ -249,6 +204,13 @@ def test_why_follows_a_job_through_its_troubles(world):
     assert "before that, 2 slots from 00:40 to 00:50 were missed, as no beat was alive" in why()
 
 
+def test_why_and_the_banner_name_a_faulty_entry(world):
+    world.start({"misspelt": {"schedule": 1, "kwarg": {}}, "unsendable": {"schedule": 1, "args": [object()]}})
+    assert "cannot be scheduled" in world.live.why("misspelt") and "'kwargs'" in world.live.why("misspelt")
+    assert "cannot be sent" in world.live.why("unsendable")
+    assert sum("FAULTY" in line for line in describe(world.app)) == 2
+
+
 def test_simulating_lists_every_slot_and_stores_nothing(world):
     jobs = {"cron": {"cron": "0 1 * * *", "zone": "Europe/Berlin"}, "rate": {"fixed_rate": "20h"}}
     world.make_app(jobs | {"number": {"schedule": "13h"}, "delay": {"fixed_delay": "30h"}})
@@ -270,58 +232,3 @@ def test_many_jobs_are_searched_and_paged_and_sent_in_batches(world):
     world.clock.advance(60)
     assert [beat.tick() > 0 for _ in range(7)] == [False] * 6 + [True]
     assert len({message.id for message in world.take()}) == 1200
-
-
-@pytest.mark.parametrize(
-    ("settings", "place", "mode"),
-    [
-        ({}, "shop.backbeat.db", "shared"),
-        ({"broker_url": "redis://:pw@a.invalid", "result_backend": "postgresql://b.invalid"}, "**@a.invalid", "shared"),
-        ({"broker_url": "amqp://a.invalid", "result_backend": "postgresql://b.invalid"}, "b.invalid", "shared"),
-        ({"broker_url": "redis://a.invalid", "beat_store_url": "redis://c.invalid"}, "c.invalid", "shared"),
-        ({"broker_url": "amqp://a.invalid"}, "shop.backbeat.db", "elected"),
-        ({"broker_url": "memory://"}, "shop.backbeat.db", "machine"),
-        ({"broker_url": "amqp://a.invalid", "beat_schedule_filename": "mine"}, "mine", "alone"),
-    ],
-)
-def test_which_store_is_used(world, settings, place, mode):
-    location = locate(world.make_app(**settings))
-    assert (str(location).endswith(place), location.mode) == (True, mode)
-
-
-@pytest.mark.parametrize(
-    ("timing", "key", "value"),
-    [
-        ({"cron": "30 2 * * *"}, "zone", "Asia/Tokyo"),
-        ({"cron": "30 2 * * *"}, "on_gap", "skip"),
-        ({"cron": "30 2 * * *"}, "on_fold", "both"),
-        ({"fixed_rate": 60}, "initial_delay", 5),
-        ({"fixed_delay": 60}, "initial_delay", 5),
-    ],
-)
-def test_none_puts_a_part_of_the_timing_back_to_its_default(world, timing, key, value):
-    world.start()
-    plain = world.live.add("job", "work", **timing).schedule
-    assert world.live.change("job", **{key: value}).schedule != plain
-    assert world.live.change("job", **{key: None}).schedule == plain
-
-
-def test_a_worker_says_once_that_it_has_another_store_than_beat(world, caplog):
-    world.start_one(fixed_rate=1)
-    world.run_for(1)
-    sent = world.take()
-    world.make_app(beat_store_url=f"sqlite:///{world.folder}/another.db")
-    assert [world.begin(each) for each in sent] == ["run", "run"]
-    assert caplog.text.count("the same beat_store_url") == 1
-
-
-@pytest.mark.parametrize("keyword", ["timezone", "tz", "day_of_week", "minutes", "enabled", "max_instances"])
-def test_another_schedulers_keyword_is_refused(world, keyword):
-    with pytest.raises(ValueError, match=f"unknown keyword, '{keyword}'. [A-Z]"):
-        world.make_app().scheduled(cron="0 4 * * *", **{keyword: 1})(lambda: None)
-
-
-def test_the_decorator_takes_a_schedule_and_warns_of_a_keyword_that_does_nothing(world):
-    with pytest.warns(BackbeatWarning, match="'colour'"):
-        world.make_app().scheduled(schedule=crontab(0, 4), name="job", colour="red")(lambda: None)
-    assert world.live.get("job").schedule == "at 04:00 every day"

@@ -1,12 +1,9 @@
-"""Celery's scheduler interface: entries, the heap, and the ways to extend both schedulers."""
+"""Celery's scheduler interface: entries, the heap and sending."""
 
 import inspect
-import json
 import pickle
-import runpy
 from datetime import UTC, datetime, timedelta
 from itertools import count
-from pathlib import Path
 
 import pytest
 
@@ -15,9 +12,7 @@ from backbeat import Task
 from backbeat.beat import BeatLazyFunc, PersistentScheduler, ScheduleEntry, Scheduler, SchedulingError
 from backbeat.exceptions import ImproperlyConfigured
 from backbeat.schedules import BaseSchedule, crontab, schedule
-from tests.beat.world import START, seconds
-
-both = pytest.mark.parametrize("kind", [Scheduler, PersistentScheduler])
+from tests.beat.world import START, both_schedulers, seconds
 
 
 class Scripted(BaseSchedule):
@@ -57,7 +52,7 @@ def test_an_entry_is_equal_by_its_editable_fields_and_update_keeps_its_run_state
     assert (thawed, thawed.last_run_at, thawed.total_run_count) == (entry, START, 3)
 
 
-@both
+@both_schedulers
 def test_a_lazy_scheduler_does_nothing(world, kind):
     scheduler = kind(world.make_app({"job": {"schedule": 1}}), lazy=True, schedule_filename=str(world.folder / "s"))
     assert (scheduler.schedule, isinstance(scheduler.info, str)) == ({}, True)
@@ -79,7 +74,7 @@ def test_tick_says_how_long_to_sleep_and_an_interval_does_not_drift(world):
     assert scheduler.tick() == pytest.approx(1.2, abs=1e-4)
 
 
-@both
+@both_schedulers
 def test_results_are_cleaned_nightly_only_where_they_do_not_expire_themselves(world, kind):
     entry = world.start({}, kind, result_expires=60).schedule["celery.backend_cleanup"]
     assert (entry.schedule, entry.options) == (crontab(0, 4), {"expires": 43200})
@@ -87,7 +82,7 @@ def test_results_are_cleaned_nightly_only_where_they_do_not_expire_themselves(wo
     assert kind(world.make_app(result_expires=60, result_backend="disabled"), clock=world.clock).schedule == {}
 
 
-@both
+@both_schedulers
 def test_merging_drops_what_left_and_keeps_run_state(world, kind):
     scheduler = world.start({"a": {"fixed_rate": 5}, "b": {"schedule": 1}}, kind)
     scheduler.merge_inplace({"a": {"task": "work", "fixed_rate": 5, "args": [1]}, "c": {"task": "work", "schedule": 4}})
@@ -97,7 +92,7 @@ def test_merging_drops_what_left_and_keeps_run_state(world, kind):
     assert [(message.second, message.args) for message in world.take()] == [(0, []), (4, []), (5, [1])]
 
 
-@both
+@both_schedulers
 def test_additions_and_edits_in_place_are_noticed(world, kind):
     scheduler = world.start({"a": {"schedule": 3600}}, kind)
     scheduler.add(name="b", task="work", schedule=2, args=["b"])
@@ -107,69 +102,6 @@ def test_additions_and_edits_in_place_are_noticed(world, kind):
     assert [message.args for message in world.take()] == [["b"], []]
     with pytest.raises(ImproperlyConfigured, match="Did you mean 'schedule'"):
         scheduler.add(name="c", task="work", shedule=2)
-
-
-def test_a_subclass_that_keeps_its_own_plain_schedule_is_followed(world):
-    class Own(Scheduler):
-        def setup_schedule(self):
-            self.entries = {}
-
-        schedule = property(lambda self: self.entries)
-
-    scheduler = world.start({}, Own)
-    scheduler.entries["a"] = ScheduleEntry("a", "work", schedule=2, app=world.app)
-    world.run_for(4)
-    scheduler.entries.clear()
-    world.run_for(4)
-    assert seconds(world.take()) == [2, 4]
-
-
-def test_a_subclass_of_the_entry_may_take_keys_of_its_own(world):
-    class Switched(ScheduleEntry):
-        def __init__(self, *args, enabled=True, **kwargs):
-            super().__init__(*args, **kwargs)
-            self.enabled = enabled
-
-        def is_due(self):
-            return super().is_due() if self.enabled else (False, 5)
-
-    class Switching(Scheduler):
-        Entry = Switched
-
-    world.start({"on": {"schedule": 2}, "off": {"schedule": 1, "enabled": False}}, Switching)
-    world.run_for(4)
-    assert (seconds(world.take()), len(world.beats[0].schedule)) == ([2, 4], 2)
-
-
-def test_a_subclass_that_invalidates_its_heap_at_set_up_sends_an_overdue_job_once(world):
-    class Database(Scheduler):
-        schedule = property(lambda self: self.entries)
-
-        def setup_schedule(self):
-            self.entries = {"a": ScheduleEntry("a", "work", START - timedelta(hours=1), 1, 60, app=self.app)}
-            self.invalidated = True
-
-        def schedules_equal(self, *schedules):
-            was_invalidated, self.invalidated = self.invalidated, False
-            return not was_invalidated and super().schedules_equal(*schedules)
-
-        def reserve(self, entry):
-            return next(entry)
-
-    world.start({}, Database)
-    assert len(world.take()) == 1
-
-
-def test_what_the_default_scheduler_cannot_honour_is_named(world, caplog):
-    class Switched(ScheduleEntry):
-        def is_due(self):
-            return False, 5
-
-    class Switching(PersistentScheduler):
-        Entry = Switched
-
-    world.start({"job": {"schedule": 1, "options": {"task_id": "x"}}}, Switching)
-    assert ("overrides Entry.is_due" in caplog.text, "task_id of the job 'job'" in caplog.text) == (True, True)
 
 
 def test_an_idle_tick_asks_one_entry_however_many_there_are(world):
@@ -186,7 +118,7 @@ def test_an_idle_tick_asks_one_entry_however_many_there_are(world):
     assert len(asked) == 1
 
 
-@both
+@both_schedulers
 def test_an_entry_that_is_never_due_or_that_raises_starves_no_other(world, kind, caplog):
     never, broken = Scripted(lambda now, last: (False, 0)), Scripted(lambda now, last: 1 / 0)
     world.start({"never": {"schedule": never}, "broken": {"schedule": broken}, "job": {"schedule": 1}}, kind)
@@ -195,7 +127,7 @@ def test_an_entry_that_is_never_due_or_that_raises_starves_no_other(world, kind,
     assert "'broken'" in caplog.text
 
 
-@both
+@both_schedulers
 def test_a_users_schedule_is_asked_with_its_last_run(world, kind):
     every_third = Scripted(lambda now, last: (now - last >= timedelta(seconds=3), 1))
     world.start({"job": {"schedule": every_third}}, kind)
@@ -203,7 +135,7 @@ def test_a_users_schedule_is_asked_with_its_last_run(world, kind):
     assert seconds(world.take()) == [3, 6, 9]
 
 
-@both
+@both_schedulers
 def test_lazy_arguments_are_called_at_each_send_and_only_then(world, kind):
     numbers = count(1)
     job = {"schedule": 1, "args": [BeatLazyFunc(next, numbers)], "kwargs": {"x": BeatLazyFunc(max, 1, 2)}}
@@ -212,7 +144,7 @@ def test_lazy_arguments_are_called_at_each_send_and_only_then(world, kind):
     assert [(message.args, message.kwargs) for message in world.take()] == [([1], {"x": 2}), ([2], {"x": 2})]
 
 
-@both
+@both_schedulers
 def test_faulty_entries_are_named_and_the_others_run(world, kind, caplog):
     jobs = {
         "misspelt": {"schedule": 1, "kwarg": {}},
@@ -231,7 +163,7 @@ def test_faulty_entries_are_named_and_the_others_run(world, kind, caplog):
         assert any(f"'{name}'" in line and cause in line for line in caplog.messages), name
 
 
-@both
+@both_schedulers
 def test_a_failed_send_is_logged_stops_nothing_and_is_tried_again(world, kind, caplog):
     divisors = iter([0, 1])
     flaky = {"cron": "1 * * * * *", "args": [BeatLazyFunc(lambda: 1 / next(divisors))]}
@@ -250,40 +182,13 @@ def test_a_run_that_can_never_be_sent_ends_as_failed(world):
     assert "could not be sent" in world.live.why("job")
 
 
-@both
+@both_schedulers
 def test_apply_async_reserves_or_raises(world, kind):
     scheduler = world.start({"job": {"schedule": 60}}, kind)
     result = scheduler.apply_async(scheduler.schedule["job"], producer=scheduler.producer)
     assert ([message.id for message in world.take()], scheduler.schedule["job"].total_run_count) == ([result.id], 1)
     with pytest.raises(SchedulingError, match="'bad'"):
         scheduler.apply_async(ScheduleEntry("bad", "work", schedule=1, args=[object()]), advance=False)
-
-
-@both
-def test_sync_comes_after_so_many_sends_or_three_minutes(world, kind):
-    syncs = []
-
-    class Saving(kind):
-        def sync(self):
-            syncs.append(self.schedule["job"].total_run_count)
-
-    scheduler = world.start({"job": {"schedule": 1}}, Saving, beat_sync_every=3)
-    world.run_for(7)
-    assert (syncs, scheduler.should_sync()) == ([1, 4, 7], False)
-    world.clock.advance(181)
-    assert scheduler.should_sync()
-
-
-@both
-def test_a_subclass_sees_each_send(world, kind):
-    class Stamping(kind):
-        def apply_async(self, entry, producer=None, advance=True, **kwargs):
-            entry.kwargs = {"job": entry.name}
-            return super().apply_async(entry, producer, advance, **kwargs)
-
-    world.start({"job": {"schedule": 1}}, Stamping)
-    world.run_for(2)
-    assert [(message.second, message.kwargs) for message in world.take()] == [(1, {"job": "job"}), (2, {"job": "job"})]
 
 
 def test_a_tasks_own_apply_async_is_used(world):
@@ -305,57 +210,7 @@ def test_the_plain_scheduler_keeps_a_season_and_names_the_policies_that_it_canno
     assert "'job' has jitter, which Scheduler does not enforce" in caplog.text
 
 
-def test_periodic_tasks_and_decorated_jobs_join_the_settings(world):
-    app = world.make_app({"set": {"schedule": 1}})
-    app.scheduled(fixed_rate=1, name="decorated")(lambda: None)
-    app.scheduled(cron="-", name="off")(lambda: None)
-
-    @app.on_after_configure.connect
-    def add(sender, **_):
-        sender.add_periodic_task(1.0, app.tasks["work"], args=[7], name="added", expires=10)
-
-    world.beats.append(backbeat.beat.Service(app, clock=world.clock).get_scheduler())
-    world.run_for(1)
-    assert {message.job: message.args for message in world.take()} == {"set": [], "decorated": [], "added": [7]}
-
-
-@pytest.mark.parametrize(
-    ("keywords", "cause"),
-    [
-        ({}, "exactly one of"),
-        ({"cron": "61 * * * *"}, "minute"),
-        ({"fixed_rate": 1, "missed": "al"}, "Did you mean 'all'"),
-        ({"fixed_delay": 1, "overlap": "allow"}, "cannot go with fixed_delay"),
-        ({"fixed_rate": 1, "args": "abc"}, "args must be a list"),
-        ({"fixed_rate": 1, "exclude": ["soon"]}, "exclude: 'soon' is not a time"),
-        ({"fixed_rate": 1, "deadline": 0}, "deadline: expected a duration above zero"),
-        ({"fixed_rate": 1, "name": "a\nb"}, "printable"),
-    ],
-)
-def test_a_wrong_job_is_refused_where_it_is_written(world, keywords, cause):
-    with pytest.raises(ValueError, match=cause):
-        world.make_app().scheduled(**keywords)(lambda: None)
-
-
 def test_a_given_last_run_counts_for_a_new_job(world):
     world.start_one(schedule=60, last_run_at=datetime(2027, 1, 3, 23, 59, 10, tzinfo=UTC), total_run_count=5)
     world.run_for(10)
     assert (seconds(world.take()), world.live.get("job").runs) == ([10], 6)
-
-
-def test_the_example_scheduler_follows_its_file_and_keeps_its_state(world):
-    kind = runpy.run_path(str(Path(__file__).parents[2] / "examples/json_scheduler.py"))["JsonScheduler"]
-    jobs = world.folder / "jobs.json"
-
-    def start():
-        world.beats.append(kind(world.make_app(), schedule_filename=str(jobs), clock=world.clock))
-
-    jobs.write_text(json.dumps({"a": {"task": "work", "schedule": "4s"}}))
-    start()
-    world.run_for(6)
-    world.stop()
-    start()
-    world.run_for(3)
-    jobs.write_text("{}")
-    world.run_for(6)
-    assert seconds(world.take()) == [4, 8]

@@ -3,14 +3,18 @@
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+import pytest
+
 from backbeat import App
-from backbeat.beat import PersistentScheduler
+from backbeat.beat import PersistentScheduler, Scheduler
 from backbeat.beat.ledger import RunLedger
 from backbeat.beat.live import LiveSchedule
 from backbeat.clock import ManualClock
 from backbeat.storage.sqlite import Database
 
 START = datetime(2027, 1, 4, tzinfo=UTC)  # A Monday.
+
+both_schedulers = pytest.mark.parametrize("kind", [Scheduler, PersistentScheduler])
 
 
 class Sent(NamedTuple):

@@ -16,11 +16,8 @@ from backbeat.exceptions import (
     MaxRetriesExceededError,
     OperationalError,
     QueueNotFound,
-    Retry,
     TimeoutError,
 )
-from backbeat.testing import start_worker
-from tests.support import wait_until
 
 
 @pytest.fixture
@@ -113,6 +110,35 @@ def test_annotations_and_class_based_tasks(app):
     assert (counter.apply().get(), counter.rate_limit) == (9, "1/s")
 
 
+def test_a_base_class_hears_when_its_task_joins_an_app(app):
+    heard = []
+    base = type("Base", (Task,), {"on_bound": classmethod(lambda cls, app: heard.append(app))})
+    app.task(base=base)(lambda: None)
+    assert heard == [app]
+
+
+def test_a_base_that_a_factory_sets_later_reaches_the_tasks_that_named_none(app, add):
+    class Doubling(app.Task):
+        def __call__(self, *args):
+            return 2 * self.run(*args)
+
+    own = app.task(lambda: 1, name="own", base=Task)
+    app.Task = Doubling
+    assert (add.apply((1, 2)).get(), own.apply().get()) == (6, 1)
+
+
+def test_a_task_shows_the_settings_that_it_follows_but_sends_only_its_own(app, add):
+    app.conf.update(task_time_limit=30, task_soft_time_limit=20)
+    add.soft_time_limit = 5
+    assert (add.time_limit, add.soft_time_limit, add.serializer) == (30, 5, "json")
+    assert app.prepare("add", (1, 2)).message.headers["timelimit"] == [None, 5]
+
+
+def test_a_bound_task_must_take_self(app):
+    with pytest.raises(TypeError, match="bind=True"):
+        app.task(lambda: None, name="selfless", bind=True).delay()
+
+
 @pytest.mark.parametrize(
     ("send", "error", "words"),
     [
@@ -133,6 +159,12 @@ def test_a_bad_send_is_refused_and_sends_nothing(app, add, send, error, words):
     with pytest.raises(error, match=words):
         send(add)
     assert app.broker.use(lambda driver: driver.size(app.router.queue("celery"))) == 0
+
+
+@pytest.mark.parametrize("name", ["a" * 256, "", "new\nline", None])
+def test_a_name_that_no_worker_would_take_is_not_sent(app, name):
+    with pytest.raises(ValueError, match="printable text of 1 to 255"):
+        app.send_task(name)
 
 
 @pytest.mark.parametrize(
@@ -198,49 +230,3 @@ def test_a_signal_filters_by_sender_and_outlives_a_bad_receiver(caplog):
     assert signal.disconnect(receiver, sender="a")
     signal.send("a")
     assert heard == ["a"] and "ZeroDivisionError" in caplog.text
-
-
-def test_a_base_class_hears_when_its_task_joins_an_app(app):
-    heard = []
-    base = type("Base", (Task,), {"on_bound": classmethod(lambda cls, app: heard.append(app))})
-    app.task(base=base)(lambda: None)
-    assert heard == [app]
-
-
-def test_a_base_that_a_factory_sets_later_reaches_the_tasks_that_named_none(app, add):
-    class Doubling(app.Task):
-        def __call__(self, *args):
-            return 2 * self.run(*args)
-
-    own = app.task(lambda: 1, name="own", base=Task)
-    app.Task = Doubling
-    assert (add.apply((1, 2)).get(), own.apply().get()) == (6, 1)
-
-
-def test_a_task_shows_the_settings_that_it_follows_but_sends_only_its_own(app, add):
-    app.conf.update(task_time_limit=30, task_soft_time_limit=20)
-    add.soft_time_limit = 5
-    assert (add.time_limit, add.soft_time_limit, add.serializer) == (30, 5, "json")
-    assert app.prepare("add", (1, 2)).message.headers["timelimit"] == [None, 5]
-
-
-@pytest.mark.parametrize("name", ["a" * 256, "", "new\nline", None])
-def test_a_name_that_no_worker_would_take_is_not_sent(app, name):
-    with pytest.raises(ValueError, match="printable text of 1 to 255"):
-        app.send_task(name)
-
-
-def test_a_bound_task_must_take_self(app):
-    with pytest.raises(TypeError, match="bind=True"):
-        app.task(lambda: None, name="selfless", bind=True).delay()
-
-
-def test_a_retry_that_is_raised_by_hand_is_recorded_and_warned_of(app, caplog):
-    @app.task
-    def by_hand():
-        raise Retry("later")
-
-    with start_worker(app):
-        result = by_hand.delay()
-        wait_until(lambda: result.state == "RETRY")
-    assert "sends nothing" in caplog.text

@@ -1,3 +1,5 @@
+"""Settings from code, objects and the environment."""
+
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace

@@ -2,8 +2,8 @@ import functools
 
 import pytest
 
+from tests.faults.shop import Shop
 from tests.support.servers import RabbitMQ
-from tests.support.shop import Shop
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
+from tests.faults.shop import Witness
 from tests.support import wait_until
 from tests.support.servers import RabbitMQ
-from tests.support.shop import Witness
 
 LEASE = 2
 SHORT_LEASES = {"worker_lease": LEASE, "broker_heartbeat": LEASE}

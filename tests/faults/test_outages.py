@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from backbeat.exceptions import OperationalError
+from tests.faults.shop import Witness
 from tests.support import wait_until
 from tests.support.servers import Redis, Sentinel
-from tests.support.shop import Witness
 
 QUEUES = ("celery", "mail")
 IMPATIENT = {"broker_timeout": 1, "broker_connection_timeout": 1, "broker_heartbeat": 1, "worker_lease": 2}

@@ -5,10 +5,10 @@ import pytest
 
 @pytest.fixture
 def shop(project):
-    """Gives `store.py` as the module `shop`, set up for a broker. Results go to a file unless a backend is named."""
+    """Gives the module `shop`, set up for a broker. Results go to a file unless a backend is named."""
 
     def open_shop(broker=None, backend=None, extra="", **settings):
-        source = (Path(__file__).parent / "store.py").read_text()
+        source = (Path(__file__).parent / "shop.py").read_text()
         project.write("shop.py", source)
         project.write("extra.py", extra)
         if broker:

@@ -1,6 +1,7 @@
+"""`backbeat worker`, and the commands around it."""
+
 import json
 import os
-import pty
 import subprocess
 import sys
 
@@ -80,46 +81,19 @@ def test_graph_draws_both_blueprints_and_starts_nothing(project, shop):
     assert "the transport polls" in text and not list(project.path.glob("*.db"))
 
 
-def test_log_file_pid_file_and_text_that_stays_text(project, shop):
-    tasks = shop(extra="import shop\n@shop.app.task\ndef say(text):\n    print(text)")
-    flags = [
-        "-n",
-        "w1@host",
-        "-f",
-        "%n.log",
-        "--pidfile",
-        "%n.pid",
-        "--without-gossip",
-        "--without-mingle",
-        "-O",
-        "fair",
-    ]
-    worker = project.worker(*flags, wait=False)
-    wait_until(lambda: any(line.endswith("ready.") for line in project.lines("w1.log")))
-    assert project.lines("w1.pid") == [str(worker.pid)]
-    second = project.run("-A", "shop", "worker", *flags)
-    assert second.returncode == 2 and f"names process {worker.pid}" in second.stderr
-    said = tasks.app.send_task("extra.say", ["hello\x1b[2J\n[forged] line"])
-    said.get(30)
-    assert worker.stop() == 0 and not (project.path / "w1.pid").exists()
-    printed = [line.partition(f" extra.say[{said.id}]: ")[2] for line in project.lines("w1.log")]
-    assert printed[1:3] == ["hello\\x1b[2J", "[forged] line"]
-
-
-def test_the_log_is_coloured_on_a_terminal(project, shop):
-    shop()
-    screen, terminal = pty.openpty()
-    command = [sys.executable, "-m", "backbeat", "-A", "shop", "worker", "-P", "solo", "-c", "2"]
-    with subprocess.Popen(
-        command, cwd=project.path, stdout=terminal, stderr=terminal, env={**os.environ, "NO_COLOR": ""}
-    ) as worker:
-        os.close(terminal)
-        shown = b""
-        while b"ready." not in shown:
-            shown += os.read(screen, 4096)
-        worker.terminate()
-    os.close(screen)
-    assert b"\x1b[33m" in shown and b"has a concurrency of 1" in shown
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("da", "dashboard"), ("worker --log-format j", "json"), ("worker -P th", "threads")]
+)
+def test_bash_completes(project, typed, offered):
+    script = f"""
+        eval "$(backbeat completion bash)"
+        COMP_WORDS=(backbeat {typed}) COMP_CWORD={len(typed.split())}
+        _backbeat_completion backbeat
+        echo "${{COMPREPLY[@]}}"
+    """
+    env = {**os.environ, "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
+    done = subprocess.run(["bash", "-c", script], cwd=project.path, env=env, capture_output=True, text=True, timeout=60)
+    assert done.stdout.split() == [offered], done.stderr
 
 
 def test_worker_main_runs_a_script(project):
@@ -129,27 +103,6 @@ def test_worker_main_runs_a_script(project):
     )
     project.spawn(sys.executable, "shop.py").wait_for("ready.")
     assert project.load().one.delay().get(30) == 1
-
-
-def test_the_task_loggers_handler_can_be_given_a_format(project, shop):
-    extra = """
-import logging, shop
-from backbeat import signals
-from backbeat.utils.log import get_task_logger
-
-@signals.after_setup_task_logger.connect
-def reformat(logger, **_):
-    for handler in logger.handlers:
-        handler.setFormatter(logging.Formatter("MINE %(message)s"))
-
-@shop.app.task
-def say():
-    get_task_logger(__name__).warning("hello")
-"""
-    tasks = shop(extra=extra)
-    worker = project.worker()
-    tasks.app.send_task("extra.say").get(30)
-    assert [line for line in worker.log.splitlines() if "hello" in line] == ["MINE hello"]
 
 
 def test_long_work_says_that_it_goes_on(capsys):

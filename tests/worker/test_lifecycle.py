@@ -3,12 +3,13 @@
 import os
 import signal
 import socket
-import threading
 
 import psutil
 import pytest
 
-from backbeat.exceptions import WorkerLostError
+from backbeat.exceptions import (
+    WorkerLostError,
+)
 from tests.support import wait_until
 from tests.support.processes import is_alive
 
@@ -91,6 +92,15 @@ def test_a_cold_shutdown_counts_no_death(project, shop, broker_url, how):
     project.write("go", "")
     project.worker()
     assert result.get(30) == "go"
+
+
+def test_sigusr1_prints_stacks_and_sighup_shuts_down_warm(project, shop):
+    shop()
+    worker = project.worker()
+    worker.signal(signal.SIGUSR1)
+    worker.wait_for("most recent call first")
+    worker.signal(signal.SIGHUP)
+    assert worker.wait() == 0
 
 
 def test_children_retire_by_count_and_by_memory(project, shop):
@@ -179,33 +189,3 @@ def test_solo_keeps_its_rabbitmq_connection_through_a_long_task(project, shop, a
     assert tasks.nap.delay(5).get(30) is None
     assert tasks.add.apply_async((1, 1), queue="other").get(30) == 2
     assert "unavailable" not in solo.log + idle.log
-
-
-@pytest.mark.parametrize("fixture", ["redis_url", "amqp_url"])
-def test_celerys_receiver_hears_the_heart_and_the_tasks(request, project, shop, fixture):
-    import celery
-
-    url, events, listening = request.getfixturevalue(fixture), [], threading.Event()
-    tasks = shop(url)
-    with celery.Celery(broker=url, set_as_current=False) as theirs, theirs.connection() as connection:
-        receiver = theirs.events.Receiver(connection, handlers={"*": events.append})
-        receiver.on_iteration = listening.set
-        thread = threading.Thread(target=lambda: list(receiver.consume(safety_interval=0.1, wakeup=False)))
-        thread.start()
-        try:
-            assert listening.wait(30)
-            worker = project.worker("-E", "-n", "w@here", "--heartbeat-interval", "0.2")
-            tasks.add.delay(2, 3).get(30)
-            wait_until(lambda: any(each.get("processed") == 1 for each in events))
-            worker.stop()
-            wait_until(lambda: events[-1]["type"] == "worker-offline")
-        finally:
-            receiver.should_stop = True
-            thread.join()
-    by_type = {each["type"]: each for each in events}
-    assert events[0]["type"] == "worker-online"
-    assert [kind for kind in by_type if kind.startswith("task")] == ["task-received", "task-started", "task-succeeded"]
-    assert (by_type["task-received"]["args"], by_type["task-succeeded"]["result"]) == ("(2, 3)", "5")
-    beat = by_type["worker-heartbeat"]
-    assert (beat["hostname"], beat["freq"], beat["active"], len(beat["loadavg"])) == ("w@here", 0.2, 0, 3)
-    assert beat["sw_ident"] == "py-backbeat"

@@ -7,7 +7,13 @@ import signal
 import pytest
 from kombu import Queue
 
-from backbeat.exceptions import EncodeError, TimeLimitExceeded
+from backbeat import App
+from backbeat.exceptions import (
+    EncodeError,
+    Retry,
+    TimeLimitExceeded,
+)
+from backbeat.testing import start_worker
 from tests.support import wait_until
 
 ODD = """
@@ -91,6 +97,19 @@ def test_a_retry_that_no_queue_hears_fails_its_task(project, shop, broker_url):
     assert "no queue is bound" in str(tasks.app.send_task("extra.retries_to_nowhere").get(30, propagate=False))
 
 
+def test_a_retry_that_is_raised_by_hand_is_recorded_and_warned_of(tmp_path, caplog):
+    app = App("shop", home=str(tmp_path))
+
+    @app.task
+    def by_hand():
+        raise Retry("later")
+
+    with app, start_worker(app):
+        result = by_hand.delay()
+        wait_until(lambda: result.state == "RETRY")
+    assert "sends nothing" in caplog.text
+
+
 def test_a_fork_that_fails_is_tried_again(project, shop):
     extra = """
 import os, shop
@@ -167,15 +186,6 @@ def test_a_worker_whose_file_is_deleted_says_so_and_exits(project, shop):
     worker = project.worker()
     os.unlink(tasks.app.embedded_path)
     assert worker.wait() == 2 and "was deleted or replaced" in worker.log
-
-
-def test_sigusr1_prints_stacks_and_sighup_shuts_down_warm(project, shop):
-    shop()
-    worker = project.worker()
-    worker.signal(signal.SIGUSR1)
-    worker.wait_for("most recent call first")
-    worker.signal(signal.SIGHUP)
-    assert worker.wait() == 0
 
 
 @pytest.mark.parametrize("pool", ["prefork", "gevent", "eventlet"])

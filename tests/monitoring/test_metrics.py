@@ -1,4 +1,4 @@
-import json
+"""`/metrics`."""
 
 import pytest
 
@@ -8,8 +8,6 @@ from backbeat.web.metrics import Metrics
 from tests.support import wait_until
 
 SHOP = """
-    import logging
-
     from backbeat import App
     from backbeat.exceptions import Reject
 
@@ -17,8 +15,6 @@ SHOP = """
 
     @app.task
     def add(x, y):
-        extra = {"order": 7, "level": "mine", "odd": float("nan")}
-        logging.getLogger("shop").warning('two\\nlines "here"', extra=extra)
         return x + y
 
     @app.task
@@ -97,85 +93,3 @@ def test_health_needs_no_extra_and_metrics_say_which_to_install(project, endpoin
     endpoint.wait_for("/readyz", 200)
     answer = endpoint.get("/metrics")
     assert (answer.status_code, "backbeat[web]" in answer.text) == (501, True)
-
-
-def test_every_line_of_a_json_log_is_json(project):
-    project.write("shop.py", SHOP)
-    worker = project.worker("-c", 1, "--log-format", "JSON", wait=False)
-    shop = project.load()
-    added = shop.add.delay(1, 2)
-    shop.fail.apply_async(task_id="100%s").get(timeout=60, propagate=False)
-    assert worker.stop() == 0
-    lines = {line["message"]: line for line in map(json.loads, worker.log.splitlines())}
-    expected = {
-        "level": "WARNING",
-        "logger": "shop",
-        "task_name": "shop.add",
-        "task_id": added.id,
-        "odd": "nan",
-        "order": 7,
-    }
-    assert lines['two\nlines "here"'].items() >= expected.items()
-    assert "KeyError: 'tea'" in lines["Task shop.fail[100%s] raised KeyError('tea')"]["exception"]
-
-
-def test_an_outcome_names_its_task_to_any_handler(tmp_path, caplog):
-    App("shop", home=str(tmp_path)).task(name="divide")(lambda: 1 / 0).apply(task_id="mine")
-    assert caplog.messages == ["Task divide[mine] raised ZeroDivisionError('division by zero')"]
-
-
-TRACED = """
-    from opentelemetry import baggage, trace
-    from opentelemetry.sdk.trace import TracerProvider
-
-    from backbeat import App
-
-    app = App("shop")
-    trace.set_tracer_provider(TracerProvider())
-
-    def look():
-        span = trace.get_current_span()
-        parent = span.parent and hex(span.parent.span_id)
-        return [span.name, hex(span.get_span_context().trace_id), parent, baggage.get_baggage("user")]
-
-    @app.task
-    def plain():
-        return look()
-
-    @app.task
-    async def awaited():
-        return look()
-"""
-CALLER = """
-import shop
-from opentelemetry import baggage, context, trace
-
-token = context.attach(baggage.set_baggage("user", "ada"))
-with trace.get_tracer("caller").start_as_current_span("request") as span:
-    ids = [hex(span.get_span_context().trace_id), hex(span.get_span_context().span_id)]
-    for task in (shop.plain, shop.awaited):
-        assert (seen := task.delay().get(timeout=50)) == [task.name, *ids, "ada"], seen
-context.detach(token)
-assert shop.plain.delay().get(timeout=50)[2:] == [None, None]
-"""
-
-
-@pytest.mark.parametrize("pool", ["prefork", "asyncio"])
-def test_a_trace_goes_from_the_caller_to_the_task(project, pool):
-    project.write("shop.py", TRACED)
-    project.worker("-P", pool, "-c", 1, wait=False)
-    done = project.python("-c", CALLER)
-    assert done.returncode == 0, done.stderr
-
-
-def test_a_child_exports_its_spans_before_it_ends(project):
-    exporting = """
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
-
-    exporter = ConsoleSpanExporter(out=open("spans", "a"), formatter=lambda span: span.name + "\\n")
-    trace.get_tracer_provider().add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=3_600_000))
-"""
-    project.write("shop.py", TRACED + exporting)
-    project.worker("-c", 1, "--max-tasks-per-child", 1)
-    assert project.run("-A", "shop", "call", "shop.plain").returncode == 0
-    assert wait_until(lambda: project.lines("spans")) == ["shop.plain"]

@@ -1,3 +1,5 @@
+"""`backbeat.testing`: what users' own tests are given."""
+
 import threading
 from datetime import timedelta
 from pathlib import Path

@@ -188,3 +188,18 @@ def test_the_command_line(fleet):
     listener = fleet.launch("backbeat", "events", "--dump")
     listener.wait_for(f"{NODE} worker-heartbeat")
     listener.kill()
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "complaint"),
+    [
+        ("status -t 0.1", 1, "No worker replied within 0.1s"),
+        ("inspect pnig", 2, "Did you mean 'ping'"),
+        ("inspect shutdown", 2, "backbeat control shutdown"),
+        ("control rate_limit add", 2, "rate_limit TASK RATE"),
+        ("control revoke abc -t 0.1", 0, "recorded for those that start later"),
+    ],
+)
+def test_the_command_line_with_no_worker(project, embedded_url, words, status, complaint):
+    done = project.run("-b", embedded_url, *words.split())
+    assert (done.returncode, complaint in done.stderr) == (status, True), done.stderr

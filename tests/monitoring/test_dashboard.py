@@ -120,6 +120,18 @@ def test_a_token_signs_in_by_form_link_or_header(app):
     assert app.schedule.get("poll").paused
 
 
+def test_signing_in_to_one_dashboard_does_not_sign_out_of_another(app):
+    first, second = Visitor(app, token=TOKEN), Visitor(app, token="another " + TOKEN)
+    second.client.cookies.jar = first.client.cookies.jar
+    assert first.get(token=TOKEN).status_code == second.get(token="another " + TOKEN).status_code == 200
+    assert first.get().status_code == 200
+
+
+def test_an_empty_token_does_not_open_it_to_everyone(app):
+    with pytest.raises(ValueError, match="token is empty"):
+        dashboard_app(app, token="", allowed_hosts=["jobs.example.com"])
+
+
 def test_another_address_needs_a_token(project):
     project.write("shop.py", "from backbeat import App\napp = App('shop')")
     done = project.run("-A", "shop", "dashboard", "--http", f"0.0.0.0:{free_port()}")
@@ -170,15 +182,3 @@ def test_a_broker_that_is_away_is_said_without_its_password(app):
         assert (page.status_code, "The broker cannot be read" in page.text) == (200, True)
         assert "hunter2" not in page.text
     assert visitor.post(action="pause", subject="poll").status_code == 503
-
-
-def test_an_empty_token_does_not_open_it_to_everyone(app):
-    with pytest.raises(ValueError, match="token is empty"):
-        dashboard_app(app, token="", allowed_hosts=["jobs.example.com"])
-
-
-def test_signing_in_to_one_dashboard_does_not_sign_out_of_another(app):
-    first, second = Visitor(app, token=TOKEN), Visitor(app, token="another " + TOKEN)
-    second.client.cookies.jar = first.client.cookies.jar
-    assert first.get(token=TOKEN).status_code == second.get(token="another " + TOKEN).status_code == 200
-    assert first.get().status_code == 200

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from tests.fleet.rig import Fleet
 from tests.support import wait_until
+from tests.support.fleet import Fleet
 
 NODE = "backbeat@test"
 

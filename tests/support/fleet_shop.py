@@ -1,4 +1,4 @@
-"""The tasks of the fleet tests. The same source is saved once for Celery and once for Backbeat."""
+"""The tasks of a `Fleet`. The same source is saved once for Celery and once for Backbeat."""
 
 import os
 import time

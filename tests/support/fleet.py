@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.support import wait_until
 from tests.support.project import READY, Project
 
-SOURCE = (Path(__file__).parent / "shop.py").read_text()
+SOURCE = (Path(__file__).parent / "fleet_shop.py").read_text()
 
 
 class Fleet(Project):

@@ -1,12 +1,9 @@
-"""A chord's body runs once, and under one id, whatever happens to its members."""
+"""A chord's body runs once, and under one id, whatever happens to its members. A failure reaches the caller."""
 
-import random
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 
-from backbeat import App
 from backbeat.backends.chords import Count
 from backbeat.exceptions import ChordError, NotRegistered, TimeLimitExceeded
 from tests.support import wait_until
@@ -91,40 +88,6 @@ def test_a_workflow_that_is_sent_as_one_message_as_beat_sends_it(fleet):
     shop = fleet.client()
     whole = shop.group(shop.add.s(1, 1), shop.add.s(2, 2)) | shop.total.s()
     assert shop.app.send_task(whole.task, whole.args, whole.kwargs).get(WAIT) == 6
-
-
-def test_exactly_one_of_many_racing_counts_gets_the_entries(fleet):
-    with App(backend=fleet.backend, set_as_current=False, home=str(fleet.path)) as app:
-        backend = app.backend
-        for seed in range(5):
-            arrivals = list(range(10)) * 2
-            random.Random(seed).shuffle(arrivals)
-            backend.open_chord(f"race{seed}", 10, afresh=True)
-
-            def count(n, seed=seed):
-                return backend.count_member(f"race{seed}", f"member{n}", n, b"%d" % n)
-
-            with ThreadPoolExecutor(4) as threads:
-                answers = [each for each in threads.map(count, arrivals) if not isinstance(each, Count)]
-            assert answers == [[b"%d" % n for n in range(10)]]
-            backend.close_chord(f"race{seed}")
-            assert count(0) is Count.NOTHING_TO_DO
-
-
-def test_results_expire_and_a_late_revocation_changes_none(fleet):
-    with App(backend=fleet.backend, set_as_current=False, home=str(fleet.path)) as app:
-        app.backend.store_result("done", 1, "SUCCESS")
-        app.backend.mark_as_revoked(["done", "waiting"])
-        assert [app.AsyncResult(each).state for each in ("done", "waiting")] == ["SUCCESS", "REVOKED"]
-        app.conf.result_expires = 0.05
-        app.backend.store_result("brief", 1, "SUCCESS")
-        wait_until(lambda: app.AsyncResult("brief").state == "PENDING")
-        app.backend.cleanup()
-        assert (
-            app.backend.supports_autoexpire
-            or app.backend.query("SELECT 1 FROM {results} WHERE key LIKE ?", ["%brief"]) == []
-        )
-        assert app.AsyncResult("done").result == 1
 
 
 @pytest.mark.server

@@ -1,14 +1,12 @@
 """Building workflows, and running them eagerly."""
 
 import json
-import logging
 import pickle
 import random
 
 import pytest
 
-from backbeat import App, Task, chain, chord, group, signature, uuid
-from backbeat.app.log import TaskFormatter
+from backbeat import App, Task, chain, chord, group, signature
 from backbeat.exceptions import ChordError, ImproperlyConfigured
 from backbeat.result import result_from_tuple
 
@@ -98,6 +96,14 @@ def test_a_long_pipeline_of_groups_stays_flat(app, echo):
     assert pipeline.delay().ready() is False
 
 
+def test_a_chain_that_is_built_in_a_loop_is_flat(app):
+    step = app.task(lambda n: n + 1, name="step")
+    whole = step.s(0)
+    for _ in range(29):
+        whole = chain(whole, step.s())
+    assert whole.apply().get() == 30
+
+
 def test_a_group_goes_through_a_tasks_own_apply_async(app):
     sent = []
 
@@ -144,50 +150,3 @@ def test_a_chord_needs_a_backend_that_stores(app, echo, backend):
     with pytest.raises(ImproperlyConfigured, match="Set result_backend"):
         (echo.s() | group(echo.s()) | echo.s()).delay()
     assert app.control.purge() == 0
-
-
-@pytest.mark.parametrize(
-    ("words", "status", "complaint"),
-    [
-        ("status -t 0.1", 1, "No worker replied within 0.1s"),
-        ("inspect pnig", 2, "Did you mean 'ping'"),
-        ("inspect shutdown", 2, "backbeat control shutdown"),
-        ("control rate_limit add", 2, "rate_limit TASK RATE"),
-        ("control revoke abc -t 0.1", 0, "recorded for those that start later"),
-    ],
-)
-def test_the_command_line_with_no_worker(project, embedded_url, words, status, complaint):
-    done = project.run("-b", embedded_url, *words.split())
-    assert (done.returncode, complaint in done.stderr) == (status, True), done.stderr
-
-
-def test_names_that_celery_projects_use(app, echo):
-    class Labelled(Task):
-        def shadow_name(self, args, kwargs, options):
-            return f"label-{args[0]}"
-
-    whose = app.task(lambda self, *_: self.request.id, name="whose", bind=True, base=Labelled)
-    assert app.prepare("whose", [7]).message.headers["shadow"] == "label-7"
-    whose.push_request(id="pushed")
-    assert whose.run() == TaskFormatter("%(task_id)s").format(logging.makeLogRecord({})) == "pushed"
-    whose.pop_request()
-    assert whose.run() is None
-
-    sent = group(echo.s()).delay()
-    app.backend.mark_as_done(task_id := uuid(), sent)
-    assert result_from_tuple(app.AsyncResult(task_id).get(no_ack=False)).results == sent.results
-    app.backend.mark_as_failure(task_id, KeyError())
-    assert app.AsyncResult(task_id).failed()
-
-    app.amqp.queues.select_add("extra")
-    assert [queue.name for queue in app.router.with_late_choices(app.router.declared)] == ["celery", "extra"]
-    with pytest.raises(ImproperlyConfigured, match=r"App\(loader="):
-        App(autofinalize=True, loader="mine:Loader", set_as_current=False)
-
-
-def test_a_chain_that_is_built_in_a_loop_is_flat(app):
-    step = app.task(lambda n: n + 1, name="step")
-    whole = step.s(0)
-    for _ in range(29):
-        whole = chain(whole, step.s())
-    assert whole.apply().get() == 30

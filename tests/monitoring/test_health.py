@@ -1,3 +1,5 @@
+"""`/healthz`, `/readyz`, `backbeat health` and systemd's notices."""
+
 import json
 import signal
 import socket
@@ -105,6 +107,18 @@ def test_an_idle_beat_notices_a_frozen_broker(project, endpoint, redis_server):
     endpoint.wait_for("/readyz", 200)
 
 
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_a_worker_is_not_ready_while_its_beat_cannot_reach_the_store(project, endpoint, redis_server, pool):
+    redis_server.stop()
+    project.worker(
+        "-B", "-P", pool, "-c", 1, "--http", endpoint.port, env={"BACKBEAT_BEAT_STORE_URL": redis_server.url}
+    )
+    report = endpoint.wait_for("/readyz", 503)
+    assert (report["live"], redis_server.url in report["steps"]["Beat"]["reason"]) == (True, True)
+    redis_server.start()
+    endpoint.wait_for("/readyz", 200)
+
+
 @pytest.mark.parametrize("command", ["beat", "worker -B -c 1"])
 def test_a_beat_that_has_stopped_ticking_is_not_healthy(project, endpoint, command):
     arguments = (*command.split(), "-S", "shop:Sticky", "--http", endpoint.port)
@@ -199,18 +213,6 @@ def test_systemd_hears_of_readiness_and_the_watchdog_starves_when_beat_is_stuck(
         wait_for("WATCHDOG=1")
         process.signal(signal.SIGTERM)
         wait_for("STOPPING=1")
-
-
-@pytest.mark.parametrize("pool", ["prefork", "threads"])
-def test_a_worker_is_not_ready_while_its_beat_cannot_reach_the_store(project, endpoint, redis_server, pool):
-    redis_server.stop()
-    project.worker(
-        "-B", "-P", pool, "-c", 1, "--http", endpoint.port, env={"BACKBEAT_BEAT_STORE_URL": redis_server.url}
-    )
-    report = endpoint.wait_for("/readyz", 503)
-    assert (report["live"], redis_server.url in report["steps"]["Beat"]["reason"]) == (True, True)
-    redis_server.start()
-    endpoint.wait_for("/readyz", 200)
 
 
 def test_a_faulty_job_is_failing_in_the_metrics_and_a_mistake_in_the_file_fails_no_probe(project, endpoint):
