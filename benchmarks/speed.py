@@ -15,7 +15,7 @@ from benchmarks import chart, report
 from benchmarks.peers import DISTRIBUTIONS, NAMES
 from benchmarks.rows import ROWS
 from benchmarks.stage import Brokers, Stage, TrialFailed
-from tests.support.launching import ROOT
+from tests.support import ROOT
 from tests.support.servers import MissingProgram
 
 QUICK_SIZE = 0.2

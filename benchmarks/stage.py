@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks import peers
 from benchmarks.ledger import Ledger
-from tests.support.launching import ROOT
+from tests.support import ROOT
 from tests.support.project import Project
 from tests.support.servers import RabbitMQ, Redis
 

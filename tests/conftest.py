@@ -7,8 +7,8 @@ import uuid
 
 import pytest
 
+from tests.support import ROOT
 from tests.support.fleet import Fleet
-from tests.support.launching import ROOT
 from tests.support.project import Project
 from tests.support.servers import MissingProgram, MongoDB, PostgreSQL, RabbitMQ, Redis
 

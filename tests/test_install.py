@@ -4,29 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.support.project import READY
-from tests.support.servers import free_port
-
-ROOT = Path(__file__).resolve().parents[1]
-SHOP = """
-from backbeat import App
-
-app = App("shop")
-
-@app.task
-def add(x: int, y: int) -> int:
-    return x + y
-
-@app.scheduled(fixed_rate=5)
-def poll() -> None: ...
-
-@app.scheduled(cron="0 4 * * *", zone="Europe/Berlin")
-def nightly_report() -> None: ...
-"""
+from tests.support import ROOT, free_port
+from tests.support.project import wait_until_ready
 
 
 def run(*command, **options):
@@ -73,9 +55,8 @@ def test_the_first_screen_runs(package, project, tmp_path, monkeypatch):
     assert not {"celery", "redis", "tests", "benchmarks"} & set(os.listdir(installed.parent))
     shutil.rmtree(source)
 
-    project.write("shop.py", SHOP)
-    worker = project.spawn(backbeat, "-A", "shop", "worker", "-B")
-    worker.wait_while_running(lambda: READY.search(worker.log), "the worker to be ready")
+    shutil.copy(ROOT / "examples/shop.py", project.path)
+    worker = wait_until_ready(project.spawn(backbeat, "-A", "shop", "worker", "-B"))
 
     elsewhere = tmp_path / "elsewhere"
     elsewhere.mkdir()

@@ -10,7 +10,7 @@ import backbeat
 from backbeat import App, bootsteps
 from backbeat.exceptions import ImproperlyConfigured
 from backbeat.testing import start_clock, start_worker
-from tests.support.launching import free_port
+from tests.support import free_port
 
 
 @pytest.fixture

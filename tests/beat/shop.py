@@ -41,9 +41,3 @@ def marks(project, what="began", job="job"):
         for kind, name, slot, task_id, time in lines
         if (kind, name) == (what, job)
     ]
-
-
-def start_beat(project, *args, **options):
-    beat = project.start("-A", "shop", "beat", *args, **options)
-    beat.wait_for("beat ready.")
-    return beat

@@ -6,12 +6,13 @@ import time
 from collections import defaultdict
 from itertools import pairwise
 
-import psutil
 import pytest
 
-from tests.beat.shop import marks, start_beat, write_shop
+from tests.beat.shop import marks, write_shop
 from tests.beat.world import take
-from tests.support.waiting import wait_until
+from tests.support import wait_until
+from tests.support.locking import freeze_outside_the_lock
+from tests.support.project import wait_until_ready
 
 LIGHT = ("-B", "-P", "threads", "-c", "2")
 
@@ -22,9 +23,7 @@ def use_store(project, url):
 
 def start_workers(project, number, *flags):
     workers = [project.worker(*flags, "-n", f"w{n}", wait=False) for n in range(number)]
-    for worker in workers:
-        worker.wait_for("ready.")
-    return workers
+    return [wait_until_ready(worker) for worker in workers]
 
 
 def wait_for_more(project, number, job="job", what="began"):
@@ -43,7 +42,7 @@ def test_every_slot_runs_under_one_id_while_workers_are_killed_and_frozen(projec
         workers[number].kill()
         workers[number] = project.worker(*LIGHT, "-n", f"w{number}")
     for worker in workers[:2]:
-        freeze(worker, store_url)
+        freeze_outside_the_lock(worker, store_url)
     wait_for_more(project, 2)
     for worker in workers[:2]:
         worker.thaw()
@@ -59,19 +58,6 @@ def test_every_slot_runs_under_one_id_while_workers_are_killed_and_frozen(projec
     wait_until(all_have_run, 90)
     assert all(slot == int(slot) and len(its_ids) == 1 for slot, its_ids in ids.items())
     assert all(mark.time >= mark.slot for mark in marks(project))
-
-
-def freeze(worker, store_url):
-    """A process that is frozen with SQLite's write lock stops all the others, so that lock is kept from it."""
-    if not store_url.startswith("sqlite"):
-        return worker.freeze()
-    from backbeat.storage.sqlite import Database, path_of
-
-    def while_locked(_):
-        worker.freeze()
-        wait_until(lambda: psutil.Process(worker.pid).status() == psutil.STATUS_STOPPED)
-
-    return Database.at(path_of(store_url), timeout=30).write(while_locked)
 
 
 def test_two_workers_keep_a_fixed_delays_rest_and_never_overlap_a_skip_job(project, store_url):
@@ -108,7 +94,7 @@ def test_an_older_worker_leaves_a_new_jobs_runs_to_a_newer_one(project, broker_u
     project.write("old.py", 'from backbeat import App\napp = App("shop")')
     write_shop(project, job={"fixed_rate": "1h"})
     old = project.worker("-P", "solo", "-l", "info", app="old")
-    start_beat(project)
+    project.beat()
     old.wait_for("left for a worker with other code", count=2)
     project.worker("-P", "solo", "-n", "new@%h")
     wait_until(lambda: marks(project, "ended"))
@@ -147,21 +133,21 @@ def test_a_node_whose_clock_is_minutes_wrong_sends_nothing_early(project, redis_
         "skewed.py", "import time\nreal = time.time\ntime.time = lambda: real() + 600\nfrom shop import app\n"
     )
     project.worker("-P", "solo")
-    project.start("-A", "skewed", "beat").wait_for("beat ready.")
-    start_beat(project)
+    project.beat(app="skewed")
+    project.beat()
     wait_for_more(project, 5)
     found = marks(project)
     assert (len({mark.slot for mark in found}), marks(project, job="later")) == (len(found), [])
     assert all(mark.time >= mark.slot for mark in found)
 
 
-@pytest.mark.parametrize("role", ["BACKBEAT_BROKER_URL", "only the broker"])
+@pytest.mark.parametrize("role", ["broker and store", "only the broker"])
 def test_while_redis_is_away_each_slot_is_sent_late_or_missed_by_its_policy(project, redis_server, embedded_url, role):
     project.env["BACKBEAT_BROKER_URL"] = redis_server.url
     if role == "only the broker":
         project.env["BACKBEAT_BEAT_STORE_URL"] = embedded_url
     write_shop(project, **{policy: {"fixed_rate": 1, "missed": policy} for policy in ("all", "once", "skip")})
-    beat, app = start_beat(project), project.load().app
+    beat, app = project.beat(), project.load().app
     wait_until(lambda: app.schedule.history("skip"))
     redis_server.stop()
     beat.wait_for("is unavailable")
@@ -187,9 +173,9 @@ def test_on_rabbitmq_with_no_store_one_beat_sends_and_another_takes_over(project
     project.env["BACKBEAT_BROKER_URL"] = amqp_url
     write_shop(project, job={"cron": "* * * * * *", "missed": "all"})
     elsewhere = project.write("elsewhere/shop.py", (project.path / "shop.py").read_text()).parent
-    first = start_beat(project)
+    first = project.beat()
     first.wait_for("This beat is the sender")
-    second = start_beat(project, cwd=elsewhere if machines == 2 else None)
+    second = project.beat(cwd=elsewhere if machines == 2 else None)
     second.wait_for("stands by")
     assert "reach only this machine's workers" in second.log
     app, sent = project.load().app, []

@@ -6,9 +6,9 @@ import signal
 import psutil
 import pytest
 
-from tests.beat.shop import start_beat, write_shop
+from tests.beat.shop import write_shop
 from tests.beat.world import take
-from tests.support.waiting import wait_until
+from tests.support import wait_until
 
 
 def schedule(project, *args, status=0):
@@ -35,7 +35,7 @@ def test_beat_has_a_banner_a_title_and_a_pid_file_and_saves_on_a_signal(project,
     )
     pid_file = project.write("beat.pid", "4194000\n")
     flags = ("-S", "saving:Saving", "--max-interval", "1h", "--pidfile", "beat.pid", "--", "beat.sync_every=1")
-    beat = start_beat(project, *flags)
+    beat = project.beat(*flags)
     assert "job job: " in beat.log and "04:00" in beat.log and "kept in my head" in beat.log
     assert (int(pid_file.read_text()), psutil.Process(beat.pid).cmdline()[0]) == (beat.pid, "backbeat beat: shop")
     refused = project.run("-A", "shop", "beat", *flags)
@@ -62,11 +62,11 @@ def test_a_beat_that_could_never_start_is_refused(project, args, cause):
 
 def test_a_beat_killed_outright_neither_repeats_nor_shifts_a_slot(project):
     write_shop(project, job={"fixed_rate": "1h"})
-    beat, app = start_beat(project), project.load().app
+    beat, app = project.beat(), project.load().app
     wait_until(lambda: "no worker has taken it" in app.schedule.why("job"))
     before = app.schedule.get("job")
     beat.kill()
-    start_beat(project)
+    project.beat()
     app.schedule.add("marker", "shop.work", fixed_rate="1h")
     wait_until(lambda: "no worker has taken it" in app.schedule.why("marker"))
     assert ([message.job for message in take(app)], app.schedule.get("job")) == (["job", "marker"], before)

@@ -11,7 +11,7 @@ from backbeat.beat import EmbeddedService, Scheduler, Service
 from backbeat.clock import Clock
 from backbeat.exceptions import ImproperlyConfigured
 from tests.beat.world import take
-from tests.support.waiting import wait_until
+from tests.support import wait_until
 
 
 class Sleepy(Scheduler):

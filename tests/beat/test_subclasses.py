@@ -3,10 +3,10 @@
 import json
 import runpy
 from datetime import timedelta
-from pathlib import Path
 
 from backbeat.beat import PersistentScheduler, ScheduleEntry, Scheduler
 from tests.beat.world import START, both_schedulers, seconds
+from tests.support import ROOT
 
 
 def test_a_subclass_that_keeps_its_own_plain_schedule_is_followed(world):
@@ -100,7 +100,7 @@ def test_a_subclass_sees_each_send(world, kind):
 
 
 def test_the_example_scheduler_follows_its_file_and_keeps_its_state(world):
-    kind = runpy.run_path(str(Path(__file__).parents[2] / "examples/json_scheduler.py"))["JsonScheduler"]
+    kind = runpy.run_path(str(ROOT / "examples/json_scheduler.py"))["JsonScheduler"]
     jobs = world.folder / "jobs.json"
 
     def start():

@@ -59,8 +59,8 @@ class World:
         self.beats = []
         self.apps = []
 
-    def make_app(self, jobs=None, name="shop", **settings):
-        app = App(name, home=str(self.folder), set_as_current=False, **{"result_expires": 0, **settings})
+    def make_app(self, jobs=None, **settings):
+        app = App("shop", home=str(self.folder), set_as_current=False, **{"result_expires": 0, **settings})
         app.task(name="work")(lambda *args, **kwargs: None)
         app.conf.beat_schedule = {key: {"task": "work", **job} for key, job in (jobs or {}).items()}
         app.now = lambda: self.clock.now().astimezone(app.timezone)

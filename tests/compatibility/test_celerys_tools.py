@@ -8,10 +8,9 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 
 from tests.support import wait_until
+from tests.support.fleet import NODE
 
 pytestmark = pytest.mark.server
-
-NODE = "backbeat@test"
 
 
 @pytest.fixture(scope="module", params=["redis", "amqp"])

@@ -1,12 +1,13 @@
 """The example Django project, run as its page says."""
 
 import shutil
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
-EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "django_shop"
+from tests.support import ROOT
+
+EXAMPLE = ROOT / "examples" / "django_shop"
 
 
 @pytest.fixture

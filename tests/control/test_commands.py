@@ -7,9 +7,9 @@ import time
 import pytest
 
 from tests.support import wait_until
+from tests.support.fleet import NODE
 
 WAIT = 30
-NODE = "backbeat@test"
 SERVERS = [
     ("embedded", "embedded"),
     *(pytest.param((broker, "redis"), marks=pytest.mark.server) for broker in ("redis", "amqp")),
@@ -20,7 +20,7 @@ SERVERS = [
 def fleet(request, make_fleet):
     with make_fleet(*request.param) as fleet:
         fleet.env["BACKBEAT_BEAT_STORE_URL"] = "redis://:hunter2@127.0.0.1:1/0"  # Never opened: there is no beat.
-        fleet.node = fleet.join()
+        fleet.join()
         yield fleet
 
 

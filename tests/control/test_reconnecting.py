@@ -5,9 +5,7 @@ import threading
 import pytest
 
 from tests.support import wait_until
-from tests.support.fleet import Fleet
-
-NODE = "backbeat@test"
+from tests.support.fleet import NODE, Fleet
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support import wait_until
+from tests.support.fleet import NODE
 
-NODE = "backbeat@test"
 STORES = [("redis", None), ("amqp", None), ("amqp", "redis"), ("amqp", "postgres")]
 
 

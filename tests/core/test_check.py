@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.launching import free_port
+from tests.support import free_port
 
 SHOP = """
     from backbeat import App

@@ -73,10 +73,11 @@ def test_threads_processes_and_bare_forks_lose_and_repeat_nothing(project, embed
         from backbeat import App
         app = App("shop", broker={embedded_url!r})
         app.send_task("before the fork")
-        children = [os.fork(), os.fork()]
+        first, second = os.fork(), os.fork()  # Four processes in all.
         threads = [threading.Thread(target=lambda: [app.send_task("x") for _ in range(50)]) for _ in range(3)]
         [each.start() for each in threads], [each.join() for each in threads]
-        for child in children[children[1] == 0 and 2 or (children[0] == 0):]:
+        own_children = [pid for pid in (first, second) if pid] if second else []
+        for child in own_children:
             assert os.waitpid(child, 0)[1] == 0
         """,
     )

@@ -2,15 +2,15 @@
 
 import re
 from importlib import import_module
-from pathlib import Path
 
 import click
 import pytest
 
 from backbeat import App, exceptions
 from backbeat.cli.main import backbeat
+from tests.support import ROOT
 
-PAGE = (Path(__file__).parents[2] / "docs/reference.md").read_text()
+PAGE = (ROOT / "docs/reference.md").read_text()
 
 
 def table(heading, column):

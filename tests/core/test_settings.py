@@ -1,7 +1,6 @@
 """Settings from code, objects and the environment."""
 
 from datetime import timedelta
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from backbeat import App
 from backbeat.conf import reference
 from backbeat.exceptions import BackbeatWarning, ImproperlyConfigured
+from tests.support import ROOT
 
 
 def test_the_environment_beats_code_which_beats_an_object(monkeypatch):
@@ -109,7 +109,7 @@ def test_durations_as_people_write_them(written):
 
 
 def test_the_reference_page_is_current():
-    assert (Path(__file__).parents[2] / "docs/settings.md").read_text().strip() == reference.page().strip()
+    assert (ROOT / "docs/settings.md").read_text().strip() == reference.page().strip()
 
 
 @pytest.mark.parametrize("namespace", ["CELERY", None])

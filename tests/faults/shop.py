@@ -1,15 +1,13 @@
 """A small application for fault tests, whose tasks write down each run and can be held at a gate."""
 
-import contextlib
 import itertools
 import re
-import sqlite3
 import time
 from typing import NamedTuple
 
 import psutil
 
-from tests.support.waiting import wait_until
+from tests.support import wait_until
 
 SOURCE = """
 import os
@@ -117,20 +115,6 @@ class Shop:
             self.tasks.note.apply_async([label], queue=queue)
         for label in labels.values():
             self.wait_for(label)
-
-    @contextlib.contextmanager
-    def file_locked(self):
-        """Hold the embedded file's write lock, as another program might."""
-        path = self.url.removeprefix("sqlite:///")
-        with contextlib.closing(sqlite3.connect(path, timeout=30, isolation_level=None)) as connection:
-            connection.execute("BEGIN IMMEDIATE")
-            yield
-
-    def freeze(self, worker):
-        """Freeze a worker, at a moment when it does not hold the embedded file's lock."""
-        with self.file_locked() if self.url.startswith("sqlite") else contextlib.nullcontext():
-            worker.freeze()
-            wait_until(lambda: psutil.Process(worker.pid).status() == psutil.STATUS_STOPPED)
 
 
 class Witness:

@@ -7,6 +7,7 @@ import pytest
 
 from tests.faults.shop import Witness
 from tests.support import wait_until
+from tests.support.locking import freeze_outside_the_lock
 from tests.support.servers import RabbitMQ
 
 LEASE = 2
@@ -50,7 +51,7 @@ def test_a_stale_ack_leaves_the_new_holders_lease_alone(deploy, broker_url):
     sleeper = shop.worker()
     shop.tasks.hold.delay("order")
     shop.wait_for("order")
-    shop.freeze(sleeper)
+    freeze_outside_the_lock(sleeper, broker_url)
     heir = shop.worker()
     shop.wait_for("order", count=2)
 

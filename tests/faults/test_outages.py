@@ -9,6 +9,7 @@ import pytest
 from backbeat.exceptions import OperationalError
 from tests.faults.shop import Witness
 from tests.support import wait_until
+from tests.support.locking import write_locked
 from tests.support.servers import Redis, Sentinel
 
 QUEUES = ("celery", "mail")
@@ -228,7 +229,7 @@ def test_a_locked_file(deploy, embedded_url):
     shop.wait_for("running")
     shop.tasks.note.delay("waiting")
 
-    with shop.file_locked():
+    with write_locked(embedded_url):
         shop.open_gate("running")
         with pytest.raises(OperationalError, match="locked"):
             shop.tasks.note.delay("refused")

@@ -6,14 +6,13 @@ import os
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from datetime import UTC, datetime
-from pathlib import Path
 
 import pytest
 
 from backbeat.local import TaskScheduler, enable_scheduling, scheduled
-from tests.support.waiting import wait_until
+from tests.support import ROOT, wait_until
 
-EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 PAST = datetime(2000, 1, 1, tzinfo=UTC)
 
 

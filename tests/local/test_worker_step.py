@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.support.waiting import wait_until
+from tests.support import wait_until
 
 SHOP = """
 import os, time

@@ -2,8 +2,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import wait_until
-from tests.support.launching import free_port
+from tests.support import free_port, wait_until
 
 
 class Endpoint:

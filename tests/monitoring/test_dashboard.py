@@ -13,8 +13,7 @@ from starlette.routing import Mount
 from backbeat import App
 from backbeat.testing import start_clock, start_worker
 from backbeat.web import dashboard_app
-from tests.support import wait_until
-from tests.support.launching import free_port
+from tests.support import free_port, wait_until
 
 TOKEN = "correct horse battery staple"
 

@@ -59,12 +59,6 @@ def shop(project):
     project.write("shop.py", SHOP)
 
 
-def start_beat(project, *args, **options):
-    beat = project.start("-A", "shop", "beat", *args, **options)
-    beat.wait_for("ready.")
-    return beat
-
-
 def test_every_step_reports_and_the_command_agrees(project, endpoint):
     project.worker("-B", "-c", 1, "--http", endpoint.port)
     steps = endpoint.wait_for("/readyz", 200)["steps"]
@@ -97,9 +91,7 @@ def test_freezing_redis_fails_readiness_but_not_health(project, endpoint, redis_
 
 
 def test_an_idle_beat_notices_a_frozen_broker(project, endpoint, redis_server):
-    start_beat(
-        project, "--http", endpoint.port, env={"BACKBEAT_BROKER_URL": redis_server.url, "BACKBEAT_BROKER_TIMEOUT": 2}
-    )
+    project.beat("--http", endpoint.port, env={"BACKBEAT_BROKER_URL": redis_server.url, "BACKBEAT_BROKER_TIMEOUT": 2})
     assert endpoint.wait_for("/readyz", 200)["steps"].keys() == {"Beat", "Broker", "Store"}
     redis_server.freeze()
     assert endpoint.wait_for("/readyz", 503)["live"]

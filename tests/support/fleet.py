@@ -5,9 +5,11 @@ import uuid
 from pathlib import Path
 
 from tests.support import wait_until
-from tests.support.project import READY, Project
+from tests.support.project import Project, wait_until_ready
 
 SOURCE = (Path(__file__).parent / "fleet_shop.py").read_text()
+#: The worker that `join()` starts.
+NODE = "backbeat@test"
 
 
 class Fleet(Project):
@@ -40,9 +42,7 @@ class Fleet(Project):
         """Start a worker named `library@test`, and wait for it."""
         alone = ("--without-mingle", "--without-gossip") if library == "celery" and not sociable else ()
         options = ("-n", f"{name or library}@test", "-c", "2", "-Q", "celery,side", "-l", "info", *alone, *args)
-        worker = self.launch(library, "worker", *options)
-        worker.wait_while_running(lambda: READY.search(worker.log), "a line ending in 'ready.'")
-        return worker
+        return wait_until_ready(self.launch(library, "worker", *options))
 
     def notes(self, book, count=0):
         """What tasks have written in a book, once it has that many lines."""

@@ -14,6 +14,11 @@ from tests.support.processes import Process
 READY = re.compile(r"\bready\.(\x1b\[0m)?$", re.MULTILINE)
 
 
+def wait_until_ready(process):
+    process.wait_while_running(lambda: READY.search(process.log), "a line ending in 'ready.'")
+    return process
+
+
 class Project:
     """`env` is added to the environment of every process, and of this one from `load` on."""
 
@@ -81,9 +86,12 @@ class Project:
 
     def worker(self, *args, app="shop", wait=True, **options):
         worker = self.start("-A", app, "worker", *args, **options)
-        if wait:
-            worker.wait_while_running(lambda: READY.search(worker.log), "a line ending in 'ready.'")
-        return worker
+        return wait_until_ready(worker) if wait else worker
+
+    def beat(self, *args, app="shop", **options):
+        beat = self.start("-A", app, "beat", *args, **options)
+        beat.wait_for("beat ready.")
+        return beat
 
     def close(self):
         for process in self.processes:

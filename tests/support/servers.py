@@ -15,7 +15,7 @@ from tests.support.launching import HOST, MissingProgram, Server, find_program, 
 from tests.support.processes import Process
 from tests.support.waiting import wait_until
 
-__all__ = ["MissingProgram", "MongoDB", "PostgreSQL", "RabbitMQ", "Redis", "Sentinel", "free_port"]
+__all__ = ["MissingProgram", "MongoDB", "PostgreSQL", "RabbitMQ", "Redis", "Sentinel"]
 
 _serial_numbers = itertools.count(1)
 

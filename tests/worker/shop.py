@@ -156,7 +156,9 @@ def leave_a_process():
 
 @app.task
 def grow(megabytes):
-    return [os.getpid(), len(b"x" * (megabytes << 20))][0]
+    ballast = b"x" * (megabytes << 20)
+    del ballast
+    return os.getpid()
 
 
 @app.task(rate_limit="5/s")

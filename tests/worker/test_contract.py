@@ -6,6 +6,7 @@ import pytest
 
 from backbeat.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
 from tests.support import wait_until
+from tests.support.locking import write_locked
 
 POOLS = ["prefork", "threads", "solo", "gevent", "eventlet", "asyncio"]
 PAIRS = [
@@ -180,19 +181,15 @@ def test_a_green_pool_named_in_the_settings_is_patched_before_anything_is_import
 
 
 def test_a_locked_embedded_file_does_not_freeze_a_green_pool(project, shop):
-    import sqlite3
-
     tasks = shop(extra=EXTRA.replace("call_after(0.01", "call_repeatedly(0.05"), broker_timeout=100)
     project.worker("-P", "gevent")
     result = tasks.hold.delay()
     wait_until(lambda: project.lines("started"))
-    locker = sqlite3.connect(tasks.app.embedded_path, timeout=30, isolation_level=None)
-    locker.execute("BEGIN IMMEDIATE")
-    project.write("go", "")
-    wait_until(lambda: project.lines("finished"))
-    probes = len(project.lines("probe"))
-    wait_until(lambda: len(project.lines("probe")) > probes + 5)
-    locker.close()
+    with write_locked(tasks.app.embedded_path):
+        project.write("go", "")
+        wait_until(lambda: project.lines("finished"))
+        probes = len(project.lines("probe"))
+        wait_until(lambda: len(project.lines("probe")) > probes + 5)
     assert result.get(30) == "go"
 
 

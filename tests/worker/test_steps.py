@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import wait_until
+from tests.support import ROOT, wait_until
 
-EXAMPLES = Path(__file__).parents[2] / "examples/steps"
+EXAMPLES = ROOT / "examples/steps"
 PREAMBLE = """
 import time
 from backbeat import bootsteps, signals

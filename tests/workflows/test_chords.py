@@ -28,7 +28,7 @@ def fleet(request, make_fleet):
         name = f"{fleet.module('backbeat')}.py"
         shop = fleet.client()
         fleet.write(name, (fleet.path / name).read_text() + DIES_BEFORE_THE_BODY_IS_SENT)
-        fleet.node = fleet.join()
+        fleet.join()
         shop.add.delay(0, 0).get(WAIT)
         yield fleet
 
