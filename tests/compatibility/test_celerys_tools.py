@@ -1,13 +1,12 @@
 """Flower, Celery's command line and Celery's workers, as judges."""
 
 import json
-import socket
 from urllib.error import URLError
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
-from tests.support import wait_until
+from tests.support import free_port, wait_until
 from tests.support.fleet import NODE
 
 pytestmark = pytest.mark.server
@@ -22,8 +21,7 @@ def fleet(request, make_fleet):
 
 
 def test_flower_lists_the_worker_and_its_tasks_and_revokes_one(fleet, book):
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
+    port = free_port()
     flower = fleet.launch("celery", "flower", "--address=127.0.0.1", f"--port={port}", "--inspect_timeout=2000")
 
     def fetch(path, method="GET"):

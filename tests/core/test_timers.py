@@ -74,7 +74,11 @@ def test_on_error_is_given_the_exception_and_a_repeating_call_goes_on(timer):
 
 def test_cancelled_entries_do_not_fire(timer):
     fired, done = [], threading.Event()
-    timer.cancel(timer.call_after(0.5, fired.append, ("once",)))
+    busy, cancelled = threading.Event(), threading.Event()
+    timer.call_after(0, lambda: (busy.set(), cancelled.wait(20)))  # So that nothing fires before it is cancelled.
+    assert busy.wait(20)
+    timer.cancel(timer.call_after(0.01, fired.append, ("once",)))
+    cancelled.set()
     entries = []
     timer.call_after(
         0, lambda: entries.append(timer.call_repeatedly(0.01, lambda: (fired.append("again"), entries[0].cancel())))

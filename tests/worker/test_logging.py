@@ -43,9 +43,11 @@ def test_the_log_is_coloured_on_a_terminal(project, shop):
     ) as worker:
         os.close(terminal)
         shown = b""
-        while b"ready." not in shown:
-            shown += os.read(screen, 4096)
-        worker.terminate()
+        try:
+            while b"ready." not in shown:
+                shown += os.read(screen, 4096)
+        finally:
+            worker.terminate()
     os.close(screen)
     assert b"\x1b[33m" in shown and b"has a concurrency of 1" in shown
 
