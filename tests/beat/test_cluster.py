@@ -119,7 +119,7 @@ def test_a_killed_embedded_beat_is_started_again_and_a_truncated_file_is_set_asi
     os.kill(int(first.rpartition(":")[2]), signal.SIGKILL)
     wait_until(lambda: set(app.schedule.beats()) - {first})
     wait_for_more(project, 2)
-    assert "again" in worker.log
+    assert "The embedded beat has died, and is started again" in worker.log
     assert worker.stop() == 0
     os.truncate(project.path / "state", 100)
     project.worker(*flags).wait_for("set aside")

@@ -84,9 +84,10 @@ def test_a_setting_is_accepted_for_good_or_refused_by_name(name, value):
     st.text("ab@/:#?%; ", max_size=6),
     st.sampled_from(["redis://:{}@h/0", "amqp://u:{}@a;amqp://u:{}@b", "x://h?password={}"]),
 )
-def test_no_password_survives_masking(tail, pattern):
-    password = "S3CRET" + tail
-    assert "S3CRET" not in urls.mask(pattern.format(password, password))
+def test_no_password_survives_masking(odd, pattern):
+    unbroken = odd.replace(" ", "%20")  # In a query, a bare space ends the value.
+    for password in (f"S3CRET{odd}", f"{unbroken}S3CRET"):
+        assert "S3CRET" not in urls.mask(pattern.format(password, password))
 
 
 def test_depth_is_limited_but_brackets_in_text_do_not_count():
