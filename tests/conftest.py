@@ -34,6 +34,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "server: needs Redis, RabbitMQ, PostgreSQL or MongoDB to be installed")
     for variable in [name for name in os.environ if name.startswith(("BACKBEAT_", "CELERY_"))]:
         del os.environ[variable]  # The developer's own broker must never be reached.
+    os.environ.pop("NOTIFY_SOCKET", None)  # Nor the systemd that runs the tests.
     # Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile the package anew.
     compileall.compile_dir(ROOT / "backbeat", quiet=2)
 

@@ -10,6 +10,7 @@ from backbeat.beat.stores.location import Location
 from backbeat.exceptions import ImproperlyConfigured, StorageError
 from backbeat.storage import postgres
 from backbeat.storage.sqlite import Database, path_of
+from tests.support import free_port
 from tests.support.servers import PostgreSQL
 
 ONE, TWO, THREE = (digit * 16 for digit in "123")
@@ -172,5 +173,5 @@ def test_postgresql_calls_time_out_when_it_is_frozen_and_resume_after_a_restart(
 
 def test_a_bad_postgresql_url_is_refused_without_its_password():
     with pytest.raises(ImproperlyConfigured) as refusal:
-        postgres.Client("postgresql://me:hunter2@127.0.0.1/db?nonsense=1", 1)
+        postgres.Client(f"postgresql://me:hunter2@127.0.0.1:{free_port()}/db?nonsense=1", 1)
     assert "hunter2" not in str(refusal.value)

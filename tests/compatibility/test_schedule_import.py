@@ -23,6 +23,7 @@ RUN_CELERYS_BEAT = """
 from celery.beat import PersistentScheduler
 from old import app
 
+app.conf.broker_url = "memory://"
 app.conf.beat_schedule["retired"] = {"task": "report", "schedule": 5}
 scheduler = PersistentScheduler(app, schedule_filename="celerybeat-schedule")
 entry = scheduler.schedule["weekly"]

@@ -6,10 +6,11 @@ import time
 
 import pytest
 
-from tests.support import wait_until
+from tests.support import free_port, wait_until
 from tests.support.fleet import NODE
 
 WAIT = 30
+NOWHERE = f"127.0.0.1:{free_port()}"
 SERVERS = [
     ("embedded", "embedded"),
     *(pytest.param((broker, "redis"), marks=pytest.mark.server) for broker in ("redis", "amqp")),
@@ -19,7 +20,7 @@ SERVERS = [
 @pytest.fixture(scope="module", params=SERVERS, ids=lambda each: each[0])
 def fleet(request, make_fleet):
     with make_fleet(*request.param) as fleet:
-        fleet.env["BACKBEAT_BEAT_STORE_URL"] = "redis://:hunter2@127.0.0.1:1/0"  # Never opened: there is no beat.
+        fleet.env["BACKBEAT_BEAT_STORE_URL"] = f"redis://:hunter2@{NOWHERE}/0"  # Never opened: there is no beat.
         fleet.join()
         yield fleet
 
@@ -59,7 +60,7 @@ def test_what_it_knows(ask):
     assert [each for each in ask("registered") if each.startswith("celery.")] == []
     assert [each["name"] for each in ask("active_queues")] == ["celery", "side"]
     assert ask("conf")["task_routes"] == {"routed": {"queue": "side"}}
-    assert ask("conf", with_defaults=True)["beat_store_url"] == "redis://:**@127.0.0.1:1/0"
+    assert ask("conf", with_defaults=True)["beat_store_url"] == f"redis://:**@{NOWHERE}/0"
     assert {"step": "Control", "included": True}.items() <= next(
         each for each in ask("stats")["steps"] if each["step"] == "Control"
     ).items()

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import free_port
 
+NOWHERE = f"127.0.0.1:{free_port()}"
 SHOP = """
     from backbeat import App
 
@@ -28,12 +29,12 @@ def test_check_shows_where_each_setting_came_from_and_hides_secrets(project):
         broker_transport_options = { sentinel_kwargs = { password = "hunter2" } }
         """,
     )
-    arguments = ("-A", "shop", "-b", "redis://:hunter2@127.0.0.1:1", "check", "--offline", "--config", "other.toml")
+    arguments = ("-A", "shop", "-b", f"redis://:hunter2@{NOWHERE}", "check", "--offline", "--config", "other.toml")
     done = project.run(*arguments, "--json", env={"BACKBEAT_WORKER_LEASE": "30s"})
     assert done.returncode == 0, done.stdout + done.stderr
     assert {each["name"]: (each["value"], each["source"]) for each in json.loads(done.stdout)["settings"]} == {
         "broker_transport_options": ({"sentinel_kwargs": {"password": "**"}}, str(other)),
-        "broker_url": ("redis://:**@127.0.0.1:1", "the command line"),
+        "broker_url": (f"redis://:**@{NOWHERE}", "the command line"),
         "dashboard_token": ("**", str(other)),
         "task_default_queue": ("code", "App(...)"),
         "worker_concurrency": (2, str(other)),
@@ -84,7 +85,7 @@ def test_check_names_every_fault_at_once_and_creates_nothing(project):
 def test_check_tells_an_unreachable_server_from_a_wrong_setting(project, redis_url):
     project.write("shop.py", SHOP)
     assert project.run("-A", "shop", "-b", redis_url, "check").returncode == 0
-    nowhere = f":hunter2@127.0.0.1:{free_port()}"
+    nowhere = f":hunter2@{NOWHERE}"
     env = {"BACKBEAT_RESULT_BACKEND": f"redis://{nowhere}/1", "BACKBEAT_BEAT_STORE_URL": f"postgresql://me{nowhere}/db"}
     done = project.run("-A", "shop", "-b", f"amqp://me{nowhere}", "check", env=env)
     assert done.returncode == 1
@@ -97,16 +98,16 @@ def test_check_tells_an_unreachable_server_from_a_wrong_setting(project, redis_u
 @pytest.mark.parametrize(
     ("variable", "value", "complaint"),
     [
-        ("BROKER_URL", "rediz://127.0.0.1:1", "unknown scheme"),
-        ("RESULT_BACKEND", "memcached://127.0.0.1:1", "not supported"),
-        ("BEAT_STORE_URL", "amqp://127.0.0.1:1", "a store is"),
+        ("BROKER_URL", "rediz://{}", "unknown scheme"),
+        ("RESULT_BACKEND", "memcached://{}", "not supported"),
+        ("BEAT_STORE_URL", "amqp://{}", "a store is"),
         ("WORKER_LOG_FORMAT", "no fields", "log format"),
     ],
 )
 def test_check_finds_without_a_server_what_would_stop_a_worker(project, variable, value, complaint):
     project.write("shop.py", SHOP)
     for flags in ([], ["--offline"]):
-        done = project.run("-A", "shop", "check", *flags, env={f"BACKBEAT_{variable}": value})
+        done = project.run("-A", "shop", "check", *flags, env={f"BACKBEAT_{variable}": value.format(NOWHERE)})
         assert (done.returncode, complaint in done.stdout) == (2, True), done.stdout
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import wait_until
+from tests.support import free_port, wait_until
 
 APP = "from backbeat import App\napp = App('shop', %s)\n"
 
@@ -22,12 +22,12 @@ APP = "from backbeat import App\napp = App('shop', %s)\n"
         (APP % "" + "app.conf.worker_concurency = 2", [], "Did you mean 'worker_concurrency'"),
         (APP % "worker_concurrency='lots'", [], "expected a whole number"),
         (APP % "include=['missing']", [], "Cannot import missing"),
-        (APP % "broker='reddis://:s3cret@host'", [], "Did you mean 'redis'"),
-        (APP % "broker='redis://:s3cret@host/zero'", [], "database number"),
-        (APP % "backend='ftp://:s3cret@host'", [], "is not supported"),
+        (APP % "broker='reddis://:s3cret@NOWHERE'", [], "Did you mean 'redis'"),
+        (APP % "broker='redis://:s3cret@NOWHERE/zero'", [], "database number"),
+        (APP % "backend='ftp://:s3cret@NOWHERE'", [], "is not supported"),
         (APP % "broker='sqlite:////no/such/folder/x.db'", [], "Cannot create /no/such/folder/x.db"),
         (
-            "import sys; sys.modules['redis'] = None\n" + APP % "broker='redis://host'",
+            "import sys; sys.modules['redis'] = None\n" + APP % "broker='redis://NOWHERE'",
             [],
             'pip install "backbeat[redis]"',
         ),
@@ -42,7 +42,7 @@ APP = "from backbeat import App\napp = App('shop', %s)\n"
 )
 def test_bad_input_gets_one_message_and_status_2(project, source, arguments, words):
     if source:
-        project.write("shop.py", source)
+        project.write("shop.py", source.replace("NOWHERE", f"127.0.0.1:{free_port()}"))
     done = project.run("-A", "shop", "worker", *arguments)
     assert done.returncode == 2 and words in done.stderr, done.stderr
     assert "Traceback" not in done.stderr and "s3cret" not in done.stderr + done.stdout
