@@ -11,7 +11,6 @@ _NEXT_URL = re.compile(r"\s*;\s*(?=[A-Za-z][A-Za-z0-9+]*://)")
 _FAMILIES = {
     **dict.fromkeys(("redis", "rediss", "sentinel", "redis+socket", "socket"), "redis"),
     **dict.fromkeys(("amqp", "amqps", "pyamqp", "librabbitmq"), "amqp"),
-    **dict.fromkeys(("postgresql", "postgres", "postgresql+psycopg", "postgresql+psycopg2"), "postgres"),
     "sqlite": "sqlite",
 }
 
@@ -40,7 +39,8 @@ def _mask_if_url(word: re.Match[str]) -> str:
 
 def family(url: str) -> str | None:
     """The kind of server: "redis", "amqp", "postgres" or "sqlite"; None for any other."""
-    return _FAMILIES.get(scheme(url).removeprefix("db+"))
+    name = scheme(url).removeprefix("db+")
+    return "postgres" if name.partition("+")[0] in ("postgresql", "postgres") else _FAMILIES.get(name)
 
 
 def scheme(url: str) -> str:

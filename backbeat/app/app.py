@@ -63,7 +63,7 @@ class App(Sender):
         if config_source is not None:
             self.config_from_object(config_source, namespace=namespace)
         self._namespace = namespace
-        self._task_base = task_cls or task_module.Task
+        vars(self)["Task"] = task_cls or task_module.Task
         self.steps: dict[str, set[Any]] = {"worker": set(), "consumer": set()}
         self.user_options: dict[str, set[Any]] = {"preload": set(), "worker": set(), "beat": set()}
         #: Jobs from `scheduled` and `add_periodic_task`, in the form of `beat_schedule`.
@@ -118,12 +118,12 @@ class App(Sender):
 
     @property
     def Task(self) -> Any:
-        """The base class of this app's tasks. Until the app is first used, a new one also reaches those it has."""
-        return resolve(self._task_base, "the tasks' base")
+        """The base class of this app's tasks. Until the app is first used, a subclass also reaches those it has."""
+        return resolve(vars(self)["Task"], "the tasks' base")
 
     @Task.setter
     def Task(self, base: Any) -> None:
-        self._task_base = base
+        vars(self)["Task"] = base
         if not self.finalized:
             self._tasks.rebase()
 

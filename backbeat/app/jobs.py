@@ -54,10 +54,11 @@ def _check_not_meant_for_the_job(app: "App", function: Any, options: Mapping[str
         if hasattr(base, name) or name in ("base", "bind", "shared", "lazy"):
             continue
         unknown = f"@app.scheduled on {function.__name__} has an unknown keyword, {name!r}."
-        if hint := _OTHER_SCHEDULERS_KEYWORDS.get(name) or did_you_mean(name, JOB_KEYWORDS, 0.7):
+        advice = _OTHER_SCHEDULERS_KEYWORDS.get(name, "")
+        if hint := did_you_mean(name, JOB_KEYWORDS - {"schedule"}, 0.7):
             raise ImproperlyConfigured(unknown + hint)
-        if base is Task and not did_you_mean(name, dir(Task), 0.8):
-            warnings.warn(f"{unknown} It is only kept as an attribute of the task.", BackbeatWarning, stacklevel=4)
+        if advice or (base is Task and not did_you_mean(name, dir(Task), 0.8)):
+            warnings.warn(f"{unknown} It only becomes an attribute of the task.{advice}", BackbeatWarning, stacklevel=4)
 
 
 def schedule_signature(

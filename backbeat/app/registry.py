@@ -78,11 +78,14 @@ class Registry(dict[str, Task[..., Any]]):
         return task
 
     def rebase(self) -> None:
-        """Give the app's present base to the tasks that named none. In place, since users hold these objects."""
+        """Give the app's base to the tasks that named none, where it extends theirs. In place: users hold them."""
         for task in self._on_the_apps_base:
-            type(task).__bases__ = (_checked_base(task.name, self._app.Task),)
-            type(task).__init__(task)
-            task.on_bound(self._app)
+            (old,), new = type(task).__bases__, _checked_base(task.name, self._app.Task)
+            if new is not old and issubclass(new, old):
+                type(task).__bases__ = (new,)
+                if new.__init__ is not old.__init__:  # type: ignore[misc]
+                    type(task).__init__(task)
+                task.on_bound(self._app)
 
     def adopt_shared(self) -> None:
         while self._shared_seen < len(_shared):

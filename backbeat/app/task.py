@@ -122,10 +122,11 @@ class Task(Generic[P, R]):
         # After the commit, it would be too late to undo anything.
         if self.typing:
             self.check_arguments(args, kwargs)
-        self.app.refuse_unknown(options)
-        call = checked_arguments(args, kwargs)
-        routed = self.app.router.options_for(self.name, *call, self.sending_options() | options, self)
-        encode_arguments(self.name, call, self.serializer_for(routed))
+        if not self.sends_itself:
+            self.app.refuse_unknown(options)
+            call = checked_arguments(args, kwargs)
+            routed = self.app.router.options_for(self.name, *call, self.sending_options() | options, self)
+            encode_arguments(self.name, call, self.serializer_for(routed))
         transaction.on_commit(lambda: self.apply_async(args, kwargs, **options))
 
     async def adelay(self, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]:

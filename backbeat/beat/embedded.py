@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from backbeat import processes
-from backbeat.beat.service import TIME_TO_LOAD, Service
+from backbeat.beat.service import STARTING, TIME_TO_LOAD, Service
 from backbeat.exceptions import BackbeatError
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ class _SharedVitals:
 
         self._progress_at = RawValue("d", time.monotonic() + TIME_TO_LOAD)
         self._trouble = RawArray("c", _LONGEST_TROUBLE + 1)
+        self._trouble.value = STARTING.encode()
 
     def note_progress(self, trouble: str) -> None:
         self._progress_at.value = time.monotonic()

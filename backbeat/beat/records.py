@@ -142,7 +142,7 @@ class Job(Record):
         if slot is None or (end is not None and slot > end):
             self.next = self.due = None
         else:
-            self.next, self.due = slot, self.due_time(slot)
+            self.next, self.due = slot, None if self.definition.is_faulty else self.due_time(slot)
 
 
 @dataclass

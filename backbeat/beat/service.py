@@ -24,6 +24,7 @@ _NAP = 0.5
 _CLOCK_STEP = 0.25
 #: Loading a hundred thousand jobs takes a while, and must not look like being stuck.
 TIME_TO_LOAD = 120.0
+STARTING = "it is starting"
 
 
 class Service:
@@ -48,7 +49,7 @@ class Service:
         #: Called whenever the loop shows that it is not stuck.
         self.on_progress: Callable[[], object] = self._note_progress
         #: What kept the latest tick from its work; empty if nothing did.
-        self.trouble = ""
+        self.trouble = STARTING
         self._clock = clock
         self._progress_at = clock.monotonic() + TIME_TO_LOAD
         self._stopping = False

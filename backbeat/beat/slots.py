@@ -94,9 +94,10 @@ def pass_pause(plan: Plan, table: Timetable) -> None:
 def pass_fault(plan: Plan, table: Timetable) -> None:
     """Record the slots that the `missed` policy gives up, of those that passed while the job was written wrongly."""
     job = plan.edit()
-    if table.has_slots and job.paused_at is None and job.next is not None and job.definition.missed != "all":
-        latest = table.latest_due(job.next, plan.now) - (job.definition.missed == "once")
-        pass_until(plan, table, min(latest, plan.now), "missed", "the job was faulty")
+    watch = Watch(plan.now, "the job was faulty")
+    pass_pause(plan, table)
+    if table.has_slots and job.paused_at is None and _is_behind(job, plan.now, watch):
+        _apply_missed(plan, table, watch)
 
 
 def _is_behind(job: Job, now: int, watch: Watch) -> bool:

@@ -31,7 +31,7 @@ def dashboard(app: "App", http: Address | None, token: str | None, allow_host: t
 
     give(app, dashboard_http=http, dashboard_token=token)
     give(app, dashboard_allowed_hosts=kinds.names(",".join(allow_host)) or None)
-    address, token = app.conf.dashboard_http, app.conf.dashboard_token or token
+    address, token = app.conf.dashboard_http, app.conf.dashboard_token
     if not is_loopback(address.host) and not token:
         raise ImproperlyConfigured(
             f"Others could reach {address} and change your jobs, so the dashboard needs a token there. "
@@ -42,7 +42,7 @@ def dashboard(app: "App", http: Address | None, token: str | None, allow_host: t
     if token is None and app.conf.dashboard_allowed_hosts:
         click.echo("Warning: with no token, whoever reaches it under those names can change your jobs.", err=True)
     uvicorn = require_extra("uvicorn", "web", "The dashboard")
-    site = dashboard_app(app, token=token, allowed_hosts=[*app.conf.dashboard_allowed_hosts, *_name_in(address)])
+    site = dashboard_app(app, allowed_hosts=[*app.conf.dashboard_allowed_hosts, *_name_in(address)])
     config = uvicorn.Config(site, log_level="warning", server_header=False, ws="none", timeout_graceful_shutdown=3)
     with listen(address) as listener, suppress(KeyboardInterrupt):
         click.echo(f"Dashboard at http://{Address(address.host, listener.getsockname()[1]).from_here}/ ready.")

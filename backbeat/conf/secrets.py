@@ -15,7 +15,8 @@ def masked(name: str, value: Any, depth: int = 0) -> Any:
     """Plain data, with stars for a URL's password and for any value whose name suggests a secret."""
     if value is None or isinstance(value, bool):
         return value
-    if _SECRET_NAME.search(name) or depth > _DEEPEST:
+    is_anothers = not depth and name.isupper()  # As from a Flask app's config, where anything may be a secret.
+    if is_anothers or _SECRET_NAME.search(name) or depth > _DEEPEST:
         return "**"
     if isinstance(value, Mapping):
         return {str(key): masked(str(key), each, depth + 1) for key, each in value.items()}

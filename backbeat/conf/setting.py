@@ -31,7 +31,8 @@ class Setting(Generic[T]):
         try:
             return self.parse(value)
         except ValueError as error:
-            if value is None and self.default is not True:  # Whoever writes None there may well mean "off".
+            # In place of True or of a number, None may well mean "off" or "no limit", and is refused.
+            if value is None and (not self.default or isinstance(self.default, str)):
                 return self.parse(copy(self.default))
             cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
             raise ImproperlyConfigured(f"The setting {self.name}, from {origin}: {cause}") from None

@@ -16,6 +16,7 @@ from backbeat.wording import did_you_mean
 
 _OLDEST_PREFIXES = ("BROKER_", "CELERYBEAT_", "CELERYD_")
 _SECTIONS = ("beat_", "broker_", "result_", "task_", "worker_")
+_PLACES = ("broker_url", "result_backend", "beat_store_url")
 _COMMAND_LINE_VARIABLES = ("BACKBEAT_APP", files.VARIABLE)
 _CELERY_VARIABLES = ("CELERY_BROKER_URL", "CELERY_RESULT_BACKEND")
 # Kubernetes sets these in every pod that has a service named backbeat-something beside it.
@@ -88,7 +89,7 @@ def from_environment(environ: Mapping[str, str], declared: Collection[str]) -> d
             continue
         if name not in declared and _SERVICE_LINK.fullmatch(variable):
             continue
-        if not value.strip():  # As a deploy leaves it when what it should have filled in is missing.
+        if name in _PLACES and not value.strip():  # As a deploy leaves it when its secret is missing.
             warnings.warn(f"{variable} is empty, and has no effect.", BackbeatWarning, stacklevel=2)
         elif name in declared or has_no_effect(name) or name.startswith(_SECTIONS) or did_you_mean(name, declared, 0.7):
             found[name] = (value, variable)

@@ -1,6 +1,5 @@
 """What operators look at: health, metrics and the dashboard."""
 
-import os
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -22,7 +21,8 @@ def dashboard_app(app: "App", *, token: str | None = None, allowed_hosts: Collec
     from backbeat.web.dashboard.site import build
 
     hosts = app.conf.dashboard_allowed_hosts if allowed_hosts is None else allowed_hosts
-    secret = token or app.conf.dashboard_token
-    if hosts and not secret and "" in (token, os.environ.get("BACKBEAT_DASHBOARD_TOKEN")):
+    given = [each.strip() for each in (token, app.conf.dashboard_token) if each is not None]
+    secret = next(filter(None, given), None)
+    if hosts and given and not secret:
         raise ImproperlyConfigured("The dashboard's token is empty, which would let anyone in. Give a long secret.")
     return build(app, secret, [hosts] if isinstance(hosts, str) else hosts)

@@ -9,7 +9,7 @@ from backbeat.protocol.messages import new_id
 from backbeat.result.caller import current_app
 from backbeat.workflows.eager import run_here
 from backbeat.workflows.launching import Launch, result_of, sending_options
-from backbeat.workflows.steps import arrange, as_list, give_ids
+from backbeat.workflows.steps import arrange, as_list, give_ids, is_bare_chain
 
 if TYPE_CHECKING:
     from backbeat.app.app import App
@@ -155,7 +155,7 @@ class Signature(dict[str, Any]):
         raise NotImplementedError("Backbeat has no Signature.stamp. Use .set(headers={...}) instead.")
 
     def __or__(self, other: Any) -> "Signature":  # type: ignore[override]
-        return chain(self, other)
+        return chain(*self._as_links(), *_as_signature(other)._as_links())
 
     def __invert__(self) -> Any:
         return self.apply_async().get()
@@ -191,11 +191,11 @@ class chain(_Workflow):
     """Runs its tasks in turn, and gives each the result of the one before."""
 
     def __init__(self, *tasks: Any, **options: Any) -> None:
-        links = [link for task in _listed(tasks) for link in task._as_links()]
+        links = _listed(tasks)
         super().__init__("chain", {"tasks": links}, links and links[0], options)
 
     def _as_links(self) -> list[Signature]:
-        return [self] if self.options or self.args or self.immutable or "kwargs" in self.kwargs else self.tasks
+        return self.tasks if is_bare_chain(self) else [self]
 
     def _fix_ids(self, last_id: str | None) -> None:
         for number, task in enumerate(self.tasks, 1):

@@ -129,6 +129,23 @@ def as_list(links: Any) -> list[Any]:
     return [] if not links else list(links) if isinstance(links, list | tuple) else [links]
 
 
+def is_bare_chain(signature: Any) -> bool:
+    """Whether it is a chain that adds nothing to its tasks, so that they can stand in its place."""
+    if not isinstance(signature, dict) or signature.get("subtask_type") != "chain":
+        return False
+    return not any(map(signature.get, ("options", "args", "immutable"))) and "kwargs" not in signature["kwargs"]
+
+
+def _links(tasks: Sequence[Any]) -> Iterator[Any]:
+    """A chain's tasks. One that was built as `chain(so_far, task)` in a loop is long, not deep."""
+    rest = list(tasks)[::-1]
+    while rest:
+        if is_bare_chain(task := rest.pop()):
+            rest += reversed(task["kwargs"]["tasks"])
+        else:
+            yield task
+
+
 def _flatten(signature: Any, depth: int) -> list[Step]:
     if not isinstance(signature, dict) or not isinstance(signature.get("task"), str):
         raise TypeError(f"A workflow is made of signatures, such as add.s(2, 3), not of {signature!r:.80}.")
@@ -163,7 +180,7 @@ def _check_depth(depth: int) -> None:
 
 def _flatten_parts(kind: str, parts: Mapping[str, Any], depth: int) -> list[Step]:
     if kind == "chain":
-        return _joined([step for each in parts["tasks"] for step in _flatten(each, depth)])
+        return _joined([step for each in _links(parts["tasks"]) for step in _flatten(each, depth)])
     if kind == "group":
         return [_group(parts["tasks"], depth)]
     if kind != "chord":

@@ -40,8 +40,8 @@ def test_a_wrong_job_is_refused_where_it_is_written(world, keywords, cause):
 
 
 @pytest.mark.parametrize("keyword", ["timezone", "tz", "day_of_week", "minutes", "enabled", "max_instances"])
-def test_another_schedulers_keyword_is_refused(world, keyword):
-    with pytest.raises(ValueError, match=f"unknown keyword, '{keyword}'. [A-Z]"):
+def test_another_schedulers_keyword_gets_advice(world, keyword):
+    with pytest.warns(BackbeatWarning, match=f"unknown keyword, '{keyword}'. It only .* task. [A-Z]"):
         world.make_app().scheduled(cron="0 4 * * *", **{keyword: 1})(lambda: None)
 
 

@@ -103,6 +103,21 @@ def test_a_job_that_a_deploy_breaks_stays_in_sight_and_catches_up_once_mended(wo
     assert (world.live.history("job")[1].reason, world.live.get("job").problem) == ("the job was faulty", None)
 
 
+@pytest.mark.parametrize(
+    ("policies", "outcome"),
+    [({"missed": "skip"}, "missed"), ({"missed": "skip", "deadline": 60}, "sent"), ({"missed": "all"}, "sent")],
+)
+def test_a_mended_job_follows_its_missed_policy(world, policies, outcome):
+    world.start_one(fixed_rate=100, **policies)
+    world.work()
+    world.stop()
+    world.start_one(cron="never")
+    world.jump(105)
+    world.stop()
+    world.start_one(fixed_rate=100, **policies)
+    assert world.history() == [(0, "succeeded", 1), (100, outcome, 1)]
+
+
 def test_a_job_that_was_never_sound_is_listed_until_it_is_mended_or_leaves(world):
     faulty = {"mended": {"cron": "never"}, "leaves": {"cron": "never"}}
     world.make_app(faulty)

@@ -11,6 +11,7 @@ from backbeat.beat.stores.location import locate
         ({}, "shop.backbeat.db", "shared"),
         ({"broker_url": "redis://:pw@a.invalid", "result_backend": "postgresql://b.invalid"}, "**@a.invalid", "shared"),
         ({"broker_url": "amqp://a.invalid", "result_backend": "postgresql://b.invalid"}, "b.invalid", "shared"),
+        ({"beat_store_url": "postgresql+asyncpg://b.invalid"}, "b.invalid", "shared"),
         ({"broker_url": "redis://a.invalid", "beat_store_url": "redis://c.invalid"}, "c.invalid", "shared"),
         ({"broker_url": "amqp://a.invalid"}, "shop.backbeat.db", "elected"),
         ({"broker_url": "memory://"}, "shop.backbeat.db", "machine"),

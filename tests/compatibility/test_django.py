@@ -130,3 +130,17 @@ with transaction.atomic():
         print(error)
 """
     assert complaint in " ".join(shell(site, source))
+
+
+def test_a_task_with_its_own_apply_async_is_left_to_check_its_own_arguments(site):
+    source = """
+from backbeat import Task
+from mysite import app
+
+class Converting(Task):
+    def apply_async(self, args, kwargs, tenant):
+        print(tenant, sorted(args[0]))
+
+app.task(lambda numbers: None, name="convert", base=Converting).apply_async_on_commit([{1}], tenant="ada")
+"""
+    assert shell(site, source) == ["ada", "[1]"]

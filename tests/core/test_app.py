@@ -5,6 +5,7 @@ import re
 import socket
 import stat
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from kombu import Exchange, Queue
@@ -125,6 +126,14 @@ def test_a_base_that_a_factory_sets_later_reaches_the_tasks_that_named_none(app,
     own = app.task(lambda: 1, name="own", base=Task)
     app.Task = Doubling
     assert (add.apply((1, 2)).get(), own.apply().get()) == (6, 1)
+
+
+def test_a_base_that_does_not_extend_a_tasks_own_leaves_it_alone(app):
+    app.Task = type("Payments", (Task,), {"queue": "payments"})
+    pay = app.task(lambda: None, name="pay")
+    with mock.patch.object(app, "Task", Task):
+        plain = app.task(lambda: None, name="plain", base=app.Task)
+    assert (pay.queue, plain.queue, app.Task.queue) == ("payments", None, "payments")
 
 
 def test_a_task_shows_the_settings_that_it_follows_but_sends_only_its_own(app, add):

@@ -132,6 +132,8 @@ def test_none_stands_for_the_default_except_where_it_could_mean_off():
     assert (conf.broker_use_ssl, conf.broker_transport_options, conf.task_serializer) == (False, {}, "json")
     with pytest.raises(ImproperlyConfigured, match="true or false"):
         conf.task_acks_late = None
+    with pytest.raises(ImproperlyConfigured, match="whole number"):
+        conf.task_max_deliveries = None
 
 
 def test_other_libraries_names_are_kept_and_misspelt_ones_still_refused():
@@ -144,6 +146,12 @@ def test_other_libraries_names_are_kept_and_misspelt_ones_still_refused():
     for name in ("CELERY_TIMEZOEN", "TASK_SERIALISER", "CELERY_TASK_NOTHING", "BROKER_NOTHING", "debug"):
         with pytest.raises(ImproperlyConfigured, match="no setting"):
             conf[name] = 1
+
+
+def test_check_shows_no_value_of_another_librarys(project):
+    project.write("shop.py", "import backbeat\napp = backbeat.App('shop')\napp.conf.update(WEBHOOK='hunter2')")
+    shown = project.run("-A", "shop", "check").stdout
+    assert ("WEBHOOK" in shown, "hunter2" in shown) == (True, False)
 
 
 def test_an_empty_variable_does_not_take_the_broker_away(monkeypatch):

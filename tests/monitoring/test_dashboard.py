@@ -126,9 +126,11 @@ def test_signing_in_to_one_dashboard_does_not_sign_out_of_another(app):
     assert first.get().status_code == 200
 
 
-def test_an_empty_token_does_not_open_it_to_everyone(app):
+@pytest.mark.parametrize(("argument", "setting"), [("", None), (" ", None), (None, ""), (None, " ")])
+def test_an_empty_token_does_not_open_it_to_everyone(app, argument, setting):
+    app.conf.dashboard_token = setting
     with pytest.raises(ValueError, match="token is empty"):
-        dashboard_app(app, token="", allowed_hosts=["jobs.example.com"])
+        dashboard_app(app, token=argument, allowed_hosts=["jobs.example.com"])
 
 
 def test_another_address_needs_a_token(project):

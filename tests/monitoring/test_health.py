@@ -106,9 +106,9 @@ def test_a_worker_is_not_ready_while_its_beat_cannot_reach_the_store(project, en
         "-B", "-P", pool, "-c", 1, "--http", endpoint.port, env={"BACKBEAT_BEAT_STORE_URL": redis_server.url}
     )
 
-    def names_the_store():  # An earlier 503 may be for the pool, whose process is still starting.
-        report = endpoint.wait_for("/readyz", 503)
-        assert report["live"]
+    def names_the_store():
+        report = endpoint.get("/readyz").json()
+        assert (report["live"], report["ready"]) == (True, False)
         return redis_server.url in report["steps"]["Beat"]["reason"]
 
     wait_until(names_the_store)

@@ -2,15 +2,11 @@
 
 import json
 from datetime import datetime
-from pathlib import Path
 
 import pytest
 
 from backbeat.schedules import cron, crontab
-
-VECTORS = Path(__file__).resolve().parents[3] / "shared" / "cron"
-
-pytestmark = pytest.mark.skipif(not VECTORS.is_dir(), reason="the cron vectors are not here")
+from tests.schedules.conftest import VECTORS
 
 
 def vectors(name):

@@ -99,9 +99,9 @@ def test_a_long_pipeline_of_groups_stays_flat(app, echo):
 def test_a_chain_that_is_built_in_a_loop_is_flat(app):
     step = app.task(lambda n: n + 1, name="step")
     whole = step.s(0)
-    for _ in range(29):
+    for _ in range(1999):
         whole = chain(whole, step.s())
-    assert whole.apply().get() == 30
+    assert whole.apply().get() == 2000
 
 
 def test_a_group_goes_through_a_tasks_own_apply_async(app):

@@ -3,6 +3,11 @@ from backbeat.conf.kinds import names, optional, text, whole
 from backbeat.conf.setting import Setting
 
 
+def _token(value: object) -> str | None:
+    """A blank stays one, so that a secret that went missing can be told from none having been given."""
+    return optional(text)(str(value)) if str(value).strip() else ""
+
+
 class MonitoringSettings:
     """Health, metrics and the dashboard"""
 
@@ -12,9 +17,7 @@ class MonitoringSettings:
     beat_http = Setting(optional(address), None, "The same for `backbeat beat`.")
     metrics_max_jobs = Setting(whole(0, 10_000), 100, "The most jobs that have series of their own in `/metrics`.")
     dashboard_http = Setting(address, "127.0.0.1:8700", "The `[HOST:]PORT` of `backbeat dashboard` (`--http`).")
-    dashboard_token = Setting(
-        optional(lambda value: text(str(value))), None, "The secret that the dashboard asks for (`--token`)."
-    )
+    dashboard_token = Setting(_token, None, "The secret that the dashboard asks for (`--token`).")
     dashboard_allowed_hosts = Setting(
         names, [], "Host names that the dashboard answers to, besides this machine's own (`--allow-host`)."
     )
