@@ -63,6 +63,7 @@ class App(Sender):
         if config_source is not None:
             self.config_from_object(config_source, namespace=namespace)
         self._namespace = namespace
+        # Kept under the property's own name, where `mock.patch.object` looks for what to put back.
         vars(self)["Task"] = task_cls or task_module.Task
         self.steps: dict[str, set[Any]] = {"worker": set(), "consumer": set()}
         self.user_options: dict[str, set[Any]] = {"preload": set(), "worker": set(), "beat": set()}
