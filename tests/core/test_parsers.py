@@ -85,8 +85,7 @@ def test_a_setting_is_accepted_for_good_or_refused_by_name(name, value):
     st.sampled_from(["redis://:{}@h/0", "amqp://u:{}@a;amqp://u:{}@b", "x://h?password={}"]),
 )
 def test_no_password_survives_masking(odd, pattern):
-    unbroken = odd.replace(" ", "%20")  # In a query, a bare space ends the value.
-    for password in (f"S3CRET{odd}", f"{unbroken}S3CRET"):
+    for password in (f"S3CRET{odd}", f"{odd}S3CRET"):
         assert "S3CRET" not in urls.mask(pattern.format(password, password))
 
 
@@ -126,3 +125,16 @@ class NeedsTwo(Exception):
 def test_a_loaded_exception_comes_back_as_itself(error):
     rebuilt = failures.from_data(json.loads(json.dumps(failures.to_data(error))))
     assert (type(rebuilt), rebuilt.args) == (type(error), error.args)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("amqp://me:hun;a://ter2@b.invalid", "amqp://me:**@b.invalid"),
+        ("redis://b.invalid?password=hun ter2&db=1", "redis://b.invalid?password=**&db=1"),
+        ("amqp://a.invalid:1;amqp://me:hunter2@b.invalid", "amqp://a.invalid:1;amqp://me:**@b.invalid"),
+    ],
+)
+def test_a_password_that_looks_like_the_end_of_itself_is_hidden_whole(url, shown):
+    assert urls.mask(url) == shown
+    assert urls.mask_within(f"celery@here lost {shown} again") == f"celery@here lost {shown} again"
