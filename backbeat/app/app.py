@@ -174,6 +174,10 @@ class App(Sender):
         """Those of the jobs in the code and the settings, without the live ones."""
         return {*self.declared_jobs, *self.conf.beat_schedule}
 
+    def declares_job(self, name: str) -> bool:
+        """Whether it is among `job_names`, without listing them."""
+        return name in self.declared_jobs or name in self.conf.beat_schedule
+
     def autodiscover_tasks(
         self,
         packages: Iterable[str] | Callable[[], Iterable[str]] | None = None,

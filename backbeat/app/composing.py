@@ -14,7 +14,7 @@ from backbeat.context import current_request
 from backbeat.durations import to_seconds
 from backbeat.protocol import bodies
 from backbeat.protocol.failures import brief
-from backbeat.protocol.messages import LONGEST_ID, SENT_AT, Message, Outgoing, check_headers, new_id
+from backbeat.protocol.messages import LONGEST_ID, SENT_AT, Message, Outgoing, check_headers, is_label, new_id
 from backbeat.wording import did_you_mean
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ _HOST = socket.gethostname()
 def compose(app: "App", name: str, args: Any, kwargs: Any, options: dict[str, Any], task: Any = None) -> Outgoing:
     """Route and encode one call. No value in `options` is None. Does no I/O."""
     args, kwargs = bodies.checked_arguments(args, kwargs)
-    if not isinstance(name, str) or not 0 < len(name) <= LONGEST_ID or not name.isprintable():
+    if not is_label(name):
         raise ValueError(f"A task's name is printable text of 1 to {LONGEST_ID} characters, not {name!r:.80}.")
     conf, router = app.conf, app.router
     if router.rules:

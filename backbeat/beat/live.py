@@ -51,7 +51,7 @@ class LiveSchedule(Overview):
             now, stored, _ = self._book.read(jobs=[name])
             job = stored.get(name)
             is_live = job is not None and job.owner == "live"
-            if not is_live and (self._is_in_code(name) or (job is not None and job.retired_at is None)):
+            if not is_live and (self._app.declares_job(name) or (job is not None and job.retired_at is None)):
                 raise _owned_by_code(name, "Change it there, or choose another name.")
             if job is None or not is_live:
                 plan = Plan(self._book.app_name, code.new_job(name, "live", definition, now), now)
@@ -230,9 +230,6 @@ class LiveSchedule(Overview):
             return code.timetable(job) if code.can_send(job) else None
         except ValueError as error:
             raise refusal(job.name, error) from None
-
-    def _is_in_code(self, name: str) -> bool:
-        return name in self._app.declared_jobs or name in self._app.conf.beat_schedule
 
     def _require_store(self) -> None:
         from backbeat.beat.persistent import PersistentScheduler

@@ -70,7 +70,7 @@ class Overview:
         try:
             now, job = self._job(name)
         except UnknownJob:
-            if name not in jobs_in_code(self._app):
+            if not self._app.declares_job(name):
                 raise
             return f"{name} is turned off, or is not in the version of the code that is in force."
         code = self._code_for(job)

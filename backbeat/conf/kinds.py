@@ -119,9 +119,10 @@ def class_or_name(value: Any) -> Any:
 
 
 def tls(value: Any) -> bool | dict[str, Any]:
-    is_mapping = isinstance(value, Mapping) or (isinstance(value, str) and "{" in value)
+    if isinstance(value, Mapping) or (isinstance(value, str) and "{" in value):
+        return mapping(value)
     try:
-        return mapping(value) if is_mapping else boolean(value)
+        return boolean(value)
     except ValueError:
         raise ValueError("expected true, false, or a mapping of TLS options") from None
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
-from backbeat.protocol.messages import LONGEST_ID, Message, new_id
+from backbeat.protocol.messages import Message, is_label, new_id
 
 
 class Fate(Enum):
@@ -96,5 +96,5 @@ class DeadLetter(NamedTuple):
     message: bytes = b""
 
 
-def _label(value: object) -> str | None:
-    return value if isinstance(value, str) and 0 < len(value) <= LONGEST_ID and value.isprintable() else None
+def _label(value: Any) -> str | None:
+    return value if is_label(value) else None

@@ -73,6 +73,11 @@ def new_id() -> str:
     )
 
 
+def is_label(value: object) -> bool:
+    """Whether it can be a task's name or id."""
+    return isinstance(value, str) and 0 < len(value) <= LONGEST_ID and value.isprintable()
+
+
 def instant(text: str) -> datetime:
     """The time in an `eta` or `expires` header, where no offset means UTC."""
     moment = datetime.fromisoformat(text)

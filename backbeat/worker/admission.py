@@ -71,7 +71,7 @@ class Admission:
     def _on_unknown(self, delivery: Delivery) -> None:
         """During a deploy, beat sends the newer code's jobs while older workers are still there to take them."""
         job, sent_at = delivery.message.headers.get(JOB), delivery.message.sent_at
-        is_from_other_code = isinstance(job, str) and job not in self._dispatcher.app.job_names()
+        is_from_other_code = isinstance(job, str) and not self._dispatcher.app.declares_job(job)
         if is_from_other_code and sent_at and (age := time.time() - sent_at) < _LONGEST_DEPLOY:
             logger.info("%s: unknown here, and left for a worker with other code", delivery)
             self._dispatcher.delay(delivery, time.time() + max(age / 10, _SHORTEST_PASS))
